@@ -1,0 +1,24 @@
+"""Numba defaults for every kernel."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Sums may be reordered so that they vectorise. NaN and infinity keep their meaning.
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+}
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first use and keep the machine code on disk.
+
+    Kernels are serial: Dask supplies the threads, and `parallel=True` called from several
+    threads can abort the process.
+    """
+    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))

@@ -1,0 +1,1 @@
+"""Finding subgroups: penalties, ADMM, the lambda path, refinement and selection."""

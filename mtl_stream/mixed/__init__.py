@@ -1,0 +1,1 @@
+"""The linear mixed model on small dense arrays: weighting, REML, GLS and BLUPs."""

@@ -1,0 +1,25 @@
+"""One model's view of the per-unit statistics: the arrays that the estimators start from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Per-unit moments of c stored columns, and which of them a model uses.
+
+    The weighted Gram matrix of unit i is `unpack(cross[i]) + weight[i] * outer(mean[i], mean[i])`.
+    """
+
+    heterogeneous: tuple[str, ...]  # q names of z; the intercept, if it is here, comes first
+    common: tuple[str, ...]  # p names of x, the global terms; likewise
+    response: str
+    columns: np.ndarray  # (q + p + 1,) place of each of z, x, y among the c; -1 is the intercept
+    count: np.ndarray  # (M,) rows, int64, all positive
+    weight: np.ndarray  # (M,) sums of the row weights
+    log_weight: float  # sum of the logarithms of all row weights
+    mean: np.ndarray  # (M, c) weighted means
+    cross: np.ndarray  # (M, c (c + 1) / 2) centred cross-products, in `np.triu_indices(c)` order
