@@ -1,0 +1,306 @@
+"""Results as Zarr stores that are either whole or absent.
+
+A store is written beside its destination and then moved into place. The store that it replaces
+waits at `<path>.previous` until the move is over, and `load` looks there if a move was cut short.
+"""
+
+import json
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import fsspec
+import numpy as np
+import pandas as pd
+from fsspec.implementations.local import LocalFileSystem
+
+from mtl_stream.errors import StoreError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Path: TypeAlias = str | os.PathLike[str]
+Options: TypeAlias = Mapping[str, Any] | None
+
+FORMAT_VERSION = 1
+_MARKER = "zarr.json"  # the root's metadata: a folder without it is not a store
+_CHUNK_BYTES = 8 << 20
+_TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+
+def display(path: Path) -> str:
+    """Return `path` without the parts of a URL that can hold credentials.
+
+    >>> display("s3://key:secret@bucket/fit.zarr?token=1")
+    's3://bucket/fit.zarr'
+    """
+    text = os.fspath(path)
+    return re.sub(r"(?<=://)[^?]*@|\?.*", "", text) if "://" in text else text
+
+
+def _locate(path: Path, storage_options: Options) -> tuple[Any, str]:
+    fs, root = fsspec.url_to_fs(os.fspath(path), **(storage_options or {}))
+    return fs, (os.path.realpath(root) if isinstance(fs, LocalFileSystem) else root.rstrip("/"))
+
+
+def _root_attrs(fs: Any, root: str) -> dict[str, Any] | None:
+    """Return the attributes of the store at `root`, if it is one of ours."""
+    try:
+        attrs = json.loads(fs.cat_file(f"{root}/{_MARKER}"))["attributes"]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+    return attrs if str(attrs.get("kind")).startswith("mtl_stream.") else None
+
+
+def _remove(fs: Any, root: str) -> None:
+    with suppress(FileNotFoundError):
+        fs.rm_file(f"{root}/{_MARKER}")
+    with suppress(FileNotFoundError):
+        fs.rm(root, recursive=True)
+
+
+def _move(fs: Any, old: str, new: str) -> None:
+    """Move a store so that neither place ever holds a marker without all of its chunks."""
+    _remove(fs, new)
+    if isinstance(fs, LocalFileSystem):
+        os.rename(old, new)
+        return
+    fs.invalidate_cache()
+    names = [name.removeprefix(old) for name in fs.find(old) if name != f"{old}/{_MARKER}"]
+    if names:
+        fs.copy([old + name for name in names], [new + name for name in names])
+    fs.cp_file(f"{old}/{_MARKER}", f"{new}/{_MARKER}")
+    _remove(fs, old)
+
+
+def _flush(root: str) -> None:
+    """Force the files to disk, where a delayed allocation can still fail."""
+    for folder, _, names in os.walk(root):
+        for name in names:
+            with open(os.path.join(folder, name), "rb+") as file:
+                os.fsync(file.fileno())
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """Return the root attributes that mark a store as ours."""
+    return {"kind": f"mtl_stream.{kind}", "format_version": FORMAT_VERSION}
+
+
+def check_destination(
+    path: Path, *, kind: str, overwrite: bool, storage_options: Options = None
+) -> None:
+    """Refuse a `path` that may not be written. Results never replace rows, nor rows results."""
+    fs, root = _locate(path, storage_options)
+    fs.invalidate_cache()
+    if not fs.exists(root) or (fs.isdir(root) and not fs.ls(root)):
+        return
+    if not overwrite:
+        raise StoreError(f"{display(path)} exists. Choose another path, or ask to overwrite it.")
+    attrs = _root_attrs(fs, root) or _root_attrs(fs, f"{root}.previous")
+    results = {"summaries", "fit"}
+    found = attrs["kind"].removeprefix("mtl_stream.") if attrs else None
+    if found != kind and not {found, kind} <= results:
+        raise StoreError(
+            f"{display(path)} is not a {kind} store written by mtl_stream, so it is not "
+            "overwritten. Choose another path, or delete it yourself."
+        )
+
+
+@contextmanager
+def atomic_directory(
+    path: Path, *, kind: str, overwrite: bool = False, storage_options: Options = None
+) -> Iterator[str]:
+    """Yield a path or URL to write a Zarr v3 store at, and move it to `path` on success.
+
+    The store's root attributes must include `stamp(kind)`.
+    """
+    check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
+    fs, root = _locate(path, storage_options)
+    local = isinstance(fs, LocalFileSystem)
+    staging, previous = f"{root}.partial-{uuid.uuid4().hex[:8]}", f"{root}.previous"
+    if fs.exists(f"{previous}/{_MARKER}" if not local else previous) and (
+        _root_attrs(fs, previous) is None
+    ):
+        raise StoreError(f"{display(path)}.previous is in the way of a safe save. Rename it.")
+    try:
+        if local:
+            os.makedirs(staging)
+        yield staging if local else fs.unstrip_protocol(staging)
+        if local:
+            _flush(staging)
+        check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
+        if _root_attrs(fs, root) is not None:
+            _move(fs, root, previous)
+        _move(fs, staging, root)
+        with suppress(FileNotFoundError):
+            _move(fs, previous, staging) if local else _remove(fs, previous)
+    except OSError as error:
+        cause = error.strerror or type(error).__name__
+        raise StoreError(
+            f"Cannot write {display(path)}: {cause}. What was saved there before is kept."
+        ) from None
+    finally:
+        with suppress(OSError):
+            _remove(fs, staging)
+
+
+def _checksum(values: np.ndarray) -> int:
+    if values.dtype.kind in "OUT":
+        return zlib.crc32("\0".join(values.ravel().tolist()).encode())
+    return zlib.crc32(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data)
+
+
+def _open_group(fs: Any, root: str, storage_options: Options, **options: Any) -> Any:
+    import zarr
+
+    if isinstance(fs, LocalFileSystem):
+        return zarr.open_group(root, **options)
+    remote = dict(storage_options) if storage_options else None
+    return zarr.open_group(fs.unstrip_protocol(root), storage_options=remote, **options)
+
+
+def _write_array(group: Any, name: str, variable: "xr.Variable") -> None:
+    values, attrs = np.asarray(variable.values), dict(variable.attrs)
+    if values.dtype.kind == "M":  # CF time, which xarray decodes too
+        unit = np.datetime_data(values.dtype)[0]
+        attrs |= {"units": f"{_TIME_UNITS[unit]} since 1970-01-01", "datetime_unit": unit}
+        values = values.view(np.int64)
+    text = values.dtype.kind in "OUT"
+    if text and pd.api.types.infer_dtype(values.ravel(), skipna=False) not in ("string", "empty"):
+        raise StoreError(f"Cannot save {name!r}: it holds objects other than text.")
+    rows = max(1, _CHUNK_BYTES // max(1, values[:1].nbytes)) if values.ndim else 1
+    array = group.create_array(
+        name,
+        shape=values.shape,
+        dtype=str if text else values.dtype,
+        chunks=tuple(max(1, n if i else min(n, rows)) for i, n in enumerate(values.shape)),
+        compressors=None if values.dtype.kind == "f" else "auto",
+        dimension_names=variable.dims,
+        attributes=attrs | {"crc32": _checksum(values)},
+        config={"write_empty_chunks": True},
+    )
+    array[...] = values
+
+
+def save(
+    path: Path,
+    dataset: "xr.Dataset",
+    *,
+    kind: str,
+    overwrite: bool = False,
+    storage_options: Options = None,
+) -> None:
+    """Write `dataset` atomically. Its attributes are JSON; indexes go through `encode_index`."""
+    with atomic_directory(
+        path, kind=kind, overwrite=overwrite, storage_options=storage_options
+    ) as staging:
+        listing = {"variables": list(dataset.data_vars), "coordinates": " ".join(dataset.coords)}  # type: ignore[arg-type]
+        group = _open_group(
+            *_locate(staging, storage_options),
+            storage_options,
+            mode="w",
+            zarr_format=3,
+            attributes=dataset.attrs | listing | stamp(kind),
+        )
+        for name, variable in dataset.variables.items():
+            _write_array(group, str(name), variable)
+
+
+def _find(path: Path, storage_options: Options) -> tuple[Any, str, dict[str, Any]] | None:
+    fs, root = _locate(path, storage_options)
+    for place in (root, f"{root}.previous"):
+        if (attrs := _root_attrs(fs, place)) is not None:
+            return fs, place, attrs
+    return None
+
+
+def stored_kind(path: Path, *, storage_options: Options = None) -> str | None:
+    """Return the kind of the store at `path`, or None if it is not one of ours."""
+    found = _find(path, storage_options)
+    return found[2]["kind"].removeprefix("mtl_stream.") if found else None
+
+
+def _read_array(group: Any, name: str, shown: str) -> "xr.Variable":
+    import xarray as xr
+
+    damaged = f"{shown} is damaged: part of {name!r} is lost or changed. Restore or recompute it."
+    try:
+        array = group[name]
+        values, attrs = np.asarray(array[...]), dict(array.attrs)
+    except (KeyError, ValueError, RuntimeError, TypeError) as error:
+        raise StoreError(damaged) from error
+    if attrs.pop("crc32", None) != _checksum(values):
+        raise StoreError(damaged)
+    if values.dtype.kind == "T":
+        values = values.astype(object)
+    if unit := attrs.pop("datetime_unit", None):
+        del attrs["units"]
+        values = values.view(f"datetime64[{unit}]")
+    return xr.Variable(array.metadata.dimension_names or (), values, attrs)
+
+
+def load(path: Path, *, kind: str, storage_options: Options = None) -> "xr.Dataset":
+    """Read what `save` wrote, and check every array against its checksum."""
+    import xarray as xr
+
+    shown = display(path)
+    if (found := _find(path, storage_options)) is None:
+        raise StoreError(f"{shown} is missing, or is not a result saved by mtl_stream.")
+    fs, root, attrs = found
+    if (actual := attrs.pop("kind").removeprefix("mtl_stream.")) != kind:
+        raise StoreError(f"{shown} is a {actual} store, and a {kind} store is needed.")
+    if (version := attrs.pop("format_version", None)) not in range(1, FORMAT_VERSION + 1):
+        raise StoreError(
+            f"{shown} has format version {version}, and this mtl_stream reads up to "
+            f"{FORMAT_VERSION}. Upgrade mtl_stream."
+        )
+    group = _open_group(fs, root, storage_options, mode="r", zarr_format=3)
+    variables, coords = (
+        {name: _read_array(group, name, shown) for name in names}
+        for names in (attrs.pop("variables"), attrs.pop("coordinates").split())
+    )
+    return xr.Dataset(variables, coords, attrs)
+
+
+def encode_index(index: pd.Index, dim: str) -> dict[str, "xr.Variable"]:
+    """Return coordinates along `dim` from which `decode_index` rebuilds `index` exactly.
+
+    One column is named `dim`; several are named `dim_0`, `dim_1` and so on.
+    """
+    import xarray as xr
+
+    several = isinstance(index, pd.MultiIndex)
+    coords = {}
+    for place, name in enumerate(index.names):
+        level, attrs = index.get_level_values(place), {"column": name}
+        if (zone := getattr(level, "tz", None)) is not None:
+            level, attrs["timezone"] = level.tz_convert(None), str(zone)
+        values = np.asarray(level)
+        if values.dtype.kind == "O" and pd.api.types.infer_dtype(values) != "string":
+            try:
+                values = np.array([json.dumps(value) for value in values], object)
+            except TypeError:
+                raise StoreError(f"Cannot save the ids of {name!r}. Make them text.") from None
+            attrs["json"] = True
+        coords[f"{dim}_{place}" if several else dim] = xr.Variable(dim, values, attrs)
+    return coords
+
+
+def decode_index(dataset: "xr.Dataset", dim: str) -> pd.Index:
+    """Return the index that `encode_index` put along `dim`."""
+    several = f"{dim}_0" in dataset.variables
+    names = [name for name in map(str, dataset.variables) if re.fullmatch(rf"{dim}_\d+", name)]
+    levels = []
+    for name in [f"{dim}_{place}" for place in range(len(names))] if several else [dim]:
+        values, attrs = dataset[name].values, dataset[name].attrs
+        if attrs.get("json"):
+            values = np.array([json.loads(value) for value in values], object)
+        level = pd.Index(values, name=attrs.get("column"))
+        if zone := attrs.get("timezone"):
+            level = level.tz_localize("UTC").tz_convert(zone)
+        levels.append(level)
+    return pd.MultiIndex.from_arrays(levels) if several else levels[0]
