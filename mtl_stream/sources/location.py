@@ -1,0 +1,114 @@
+"""Files and folders on any file system, whose credentials stay out of messages."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import unquote
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from mtl_stream.errors import DataError, MtlError
+from mtl_stream.extras import import_extra
+from mtl_stream.storage import Options, Path, display
+
+# What file systems call a file's size and its last change.
+_VERSION_KEYS = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Location:
+    """A path on a file system. It prints without credentials."""
+
+    fs: Any
+    path: str
+    shown: str
+    secrets: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.shown
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return self.shown.rstrip("/").rpartition("/")[2]
+
+    def at(self, path: str) -> "Location":
+        """Return another path on the same file system."""
+        shown = path if self.is_local else display(self.fs.unstrip_protocol(path))
+        return replace(self, path=path, shown=shown)
+
+    def __truediv__(self, name: str) -> "Location":
+        return replace(self, path=f"{self.path}/{name}", shown=f"{self.shown}/{name}")
+
+    @contextmanager
+    def guard(self, verb: str = "read") -> Iterator[None]:
+        """Turn a library's failure into an error that names this place and holds no secret."""
+        try:
+            yield
+        except (MtlError, MemoryError):
+            raise
+        except Exception as error:
+            cause = str(error) or type(error).__name__
+            if isinstance(error, FileNotFoundError):
+                cause = "no such file or folder"
+            for secret in self.secrets:
+                cause = cause.replace(secret, "***")
+            cause = re.sub(r"\w+://[^\s'\"]+", lambda url: display(url[0]), cause)
+            raise DataError(f"Cannot {verb} {self}: {cause}") from (
+                error if self.is_local else None
+            )
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """Return the details of every file at or below this path."""
+        with self.guard():
+            self.fs.invalidate_cache()
+            if self.fs.isfile(self.path):
+                return {self.path: self.fs.info(self.path)}
+            if not self.is_local:
+                return self.fs.find(self.path, detail=True)
+            walk = os.walk(self.path, followlinks=True)
+            paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
+            return {path.replace(os.sep, "/"): self.fs.info(path) for path in paths}
+
+
+def _texts(option: Any) -> Iterator[str]:
+    if isinstance(option, Mapping):
+        for value in option.values():
+            yield from _texts(value)
+    elif isinstance(option, str):
+        yield option
+
+
+def locate(path: Path, storage_options: Options = None) -> Location:
+    """Return the location of a path, a glob or a URL."""
+    text = os.fspath(path)
+    hidden = list(_texts(storage_options))
+    if "://" in text:
+        hidden += re.findall(r"(?<=[?&])[^=&]+=([^&]+)", text)
+        hidden += ":".join(re.findall(r"://([^?]*)@", text)).split(":")
+    if re.search(r"\bs3a?://", text):
+        import_extra("s3fs", extra="s3", purpose="Reading from S3")
+    secrets = {form for secret in hidden for form in (secret, unquote(secret)) if len(form) > 3}
+    place = Location(None, text, display(text), tuple(sorted(secrets, key=len, reverse=True)))
+    with place.guard():
+        fs, root = fsspec.url_to_fs(text, **(storage_options or {}))
+    return replace(place, fs=fs, path=root.rstrip("/") or "/")
+
+
+def fingerprint_of(places: Iterable[Location]) -> str:
+    """Return a token for the names, sizes and times of all the files in `places`."""
+    digest = hashlib.sha256()
+    for place in places:
+        for path, details in sorted(place.files().items()):
+            keys = (key for key in _VERSION_KEYS if key != "created" or "mtime" not in details)
+            digest.update(repr([display(path), *(details.get(key) for key in keys)]).encode())
+    return digest.hexdigest()

@@ -1,0 +1,104 @@
+"""pandas and Dask DataFrames."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from dask.delayed import Delayed, delayed
+
+from mtl_stream.sources.base import (
+    BLOCK_ROWS,
+    Block,
+    Coded,
+    Part,
+    Role,
+    Source,
+    require,
+    roles_of,
+    split,
+)
+from mtl_stream.sources.columns import from_pandas
+
+
+def _names(frame: pd.DataFrame) -> list[str]:
+    """Return the columns, and then the named levels of the index."""
+    names = [str(name) for name in frame.columns]
+    levels = [str(name) for name in frame.index.names if name is not None]
+    return names + [name for name in levels if name not in names]
+
+
+def _arrays(frame: pd.DataFrame, columns: Collection[str]) -> dict[str, Any]:
+    places = {str(name): place for place, name in enumerate(frame.columns)}
+    levels = [str(name) for name in frame.index.names]
+    return {
+        name: frame.iloc[:, places[name]].array
+        if name in places
+        else frame.index.get_level_values(levels.index(name)).array
+        for name in columns
+    }
+
+
+def _blocks(arrays: dict[str, Any], roles: dict[str, Role], n_rows: int) -> Iterator[Block]:
+    # Converted whole, so that every block shares one array of levels.
+    categories = {
+        name: from_pandas(values, name, "id")
+        for name, values in arrays.items()
+        if isinstance(values, pd.Categorical)
+    }
+    for start in range(0, n_rows, BLOCK_ROWS):
+        rows = slice(start, start + BLOCK_ROWS)
+        yield {
+            name: Coded(whole.codes[rows], whole.values)
+            if isinstance(whole := categories.get(name), Coded)
+            else from_pandas(arrays[name][rows], name, role)
+            for name, role in roles.items()
+        }
+
+
+class PandasSource(Source):
+    """A pandas DataFrame. Named levels of its index count as columns."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self._frame = frame
+        self.names = _names(frame)
+        self.n_rows = len(frame)
+
+    def parts(
+        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
+    ) -> list[Part | Delayed]:
+        require(columns, self.names, "The DataFrame")
+        arrays, roles, n_rows = (
+            _arrays(self._frame, columns),
+            roles_of(columns, ids),
+            len(self._frame),
+        )
+        return [
+            partial(
+                _blocks,
+                {name: values[rows.start : rows.stop] for name, values in arrays.items()},
+                roles,
+                len(rows),
+            )
+            for rows in split(n_rows, min(n_parts, -(-n_rows // BLOCK_ROWS)))
+        ]
+
+
+def _partition(frame: pd.DataFrame, roles: dict[str, Role]) -> Part:
+    return partial(_blocks, _arrays(frame, roles), roles, len(frame))
+
+
+class DaskFrameSource(Source):
+    """A Dask DataFrame. Each partition is a part, so that few are in memory at once."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.names = _names(frame._meta)
+
+    def parts(
+        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
+    ) -> list[Part | Delayed]:
+        require(columns, self.names, "The DataFrame")
+        used = self._frame[[name for name in self._frame.columns if str(name) in columns]]
+        to_part = delayed(partial(_partition, roles=roles_of(columns, ids)), name="partition")
+        return [to_part(partition) for partition in used.to_delayed()]

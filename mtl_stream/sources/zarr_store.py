@@ -1,0 +1,295 @@
+"""Zarr stores, v2 and v3: ours, xarray's and plain groups of arrays."""
+
+import base64
+import itertools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import zarr
+
+from mtl_stream.errors import StoreError
+from mtl_stream.sources.absent import held_fill_value
+from mtl_stream.sources.arrays import ArraySource, Reader, Region, Variable
+from mtl_stream.sources.base import Coded, Column, Numerals, Role
+from mtl_stream.sources.cf import missing_marks
+from mtl_stream.sources.chunks import PlainChunks, plain_chunks
+from mtl_stream.sources.location import Location, fingerprint_of
+from mtl_stream.storage import FORMAT_VERSION, stamp
+
+KIND = "rows"
+
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ZarrVariable(Variable):
+    """An array of a store."""
+
+    chunks: tuple[int, ...]
+    place: Location
+    array: Any
+    plain: PlainChunks | None
+    complete: bool  # every chunk was written, so an absent one is lost
+    levels: Any = None  # the variable of the values that this one's codes stand for
+
+    def reader(self, role: Role) -> Reader:
+        return _ChunkReader(self, role)
+
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        return self.levels.whole()
+
+    def decode(self, stored: np.ndarray, role: Role) -> Column:
+        if self.levels is None:
+            return super().decode(stored, role)
+        if not self.attrs.get("numerals") or role == "id":
+            return Coded(stored, self._levels)
+        return Numerals(stored, self._levels) if role == "copy" else self._numbers[stored]
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return np.append(self._levels.astype(float), np.nan)
+
+    def key(self, index: Index) -> str:
+        """Return the name of the file that holds the chunk at `index`."""
+        if self.plain is None and (shards := self.array.shards):
+            index = tuple(i * c // s for i, c, s in zip(index, self.chunks, shards, strict=True))
+        return self.array.metadata.encode_chunk_key(index)
+
+    def fault(self, index: Index, cause: str) -> StoreError:
+        return StoreError(
+            f"The chunk {self.place / self.key(index)} is {cause}. "
+            "Restore it, or write the store again."
+        )
+
+    def pieces(self, region: Region) -> Iterator[tuple[Index, Region]]:
+        """Yield each chunk of a region that starts on a chunk, and its place in the region."""
+        axes = [
+            [
+                (
+                    start // size,
+                    slice(start - span.start, min(start + size, span.stop) - span.start),
+                )
+                for start in range(span.start, span.stop, size)
+            ]
+            for span, size in zip(region, self.chunks, strict=True)
+        ]
+        for piece in itertools.product(*axes):
+            yield tuple(axis[0] for axis in piece), tuple(axis[1] for axis in piece)
+
+
+class _ChunkReader:
+    """Reads regions by whole chunks, and keeps the last ones read."""
+
+    def __init__(self, variable: ZarrVariable, role: Role) -> None:
+        self._variable, self._role = variable, role
+        self._cover: Region | None = None
+        self._values = np.empty(0)
+        self._dtype = variable.array.dtype
+        self._chunk = np.empty(variable.chunks if variable.plain else 0, self._dtype)
+        self._fill = variable.array.fill_value
+        self._verdicts: dict[Index, bool] = {}
+        self.doubt: Exception | None = None
+
+    def __call__(self, region: Region) -> np.ndarray:
+        variable, cover = self._variable, self._cover
+        if cover is None or any(
+            span.start < held.start or span.stop > held.stop
+            for span, held in zip(region, cover, strict=True)
+        ):
+            cover = tuple(
+                slice(span.start // size * size, min(-(-span.stop // size) * size, limit))
+                for span, size, limit in zip(region, variable.chunks, variable.shape, strict=True)
+            )
+            with variable.place.guard():
+                self._values, self._cover = self._load(cover), cover
+        inside = (
+            slice(span.start - held.start, span.stop - held.start)
+            for span, held in zip(region, cover, strict=True)
+        )
+        return self._values[(*inside, ...)]
+
+    def _load(self, cover: Region) -> np.ndarray:
+        variable = self._variable
+        pieces = list(variable.pieces(cover))
+        read = self._through_zarr if variable.plain is None else self._directly
+        values, absent = read(cover, pieces)
+        if absent and variable.complete:
+            raise variable.fault(absent[0][0], "absent")
+        lost = [(index, piece) for index, piece in absent if not self._held_fill_value(index)]
+        if not lost:
+            return values
+        self.doubt = StoreError(
+            f"The chunk {variable.place / variable.key(lost[0][0])} is absent. Its neighbours do "
+            f"not suggest that it held only the fill value {np.asarray(self._fill).item()!r}, so "
+            "reading it would invent rows. Restore it; or, if it did hold that value, pass "
+            "xarray.open_zarr(path) in place of the path."
+        )
+        mask = np.zeros(values.shape, bool)
+        for _, piece in lost:
+            mask[piece] = True
+        return np.ma.MaskedArray(values, mask)
+
+    def _held_fill_value(self, index: Index) -> bool:
+        variable, fill = self._variable, self._fill
+        if not index or fill != fill or fill in missing_marks(variable.attrs):
+            return True
+        if fill is None:  # zarr v2 leaves the values undefined, and reads zeros
+            fill = np.zeros((), self._dtype)[()]
+        if index not in self._verdicts:
+            verdict, run = held_fill_value(variable.array, index, fill, is_id=self._role == "id")
+            self._verdicts |= {(place, *index[1:]): verdict for place in run}
+        return self._verdicts[index]
+
+    def _directly(self, cover: Region, pieces: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        variable, absent = self._variable, []
+        assert variable.plain is not None
+        shape = [span.stop - span.start for span in cover]
+        values = np.empty(shape if len(pieces) != 1 else 0, self._dtype)
+        for index, piece in pieces:
+            try:
+                chunk = variable.plain.read(variable.place, variable.key(index), self._chunk)
+            except FileNotFoundError:
+                chunk = np.full_like(self._chunk, self._fill or 0)
+                absent.append((index, piece))
+            except (ValueError, RuntimeError) as error:
+                raise variable.fault(index, f"damaged ({error})") from None
+            chunk = chunk[tuple(slice(span.stop - span.start) for span in piece)]
+            if len(pieces) == 1:
+                return chunk, absent
+            values[piece] = chunk
+        return values, absent
+
+    def _through_zarr(self, cover: Region, pieces: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        variable = self._variable
+        try:
+            values = np.asarray(variable.array[cover])
+        except Exception:
+            for index, _ in pieces:
+                spans = zip(index, variable.chunks, strict=True)
+                try:
+                    variable.array[tuple(slice(i * size, (i + 1) * size) for i, size in spans)]
+                except (ValueError, RuntimeError, EOFError, struct.error) as error:
+                    raise variable.fault(index, f"damaged ({error})") from None
+            raise
+        fill = np.zeros((), self._dtype) if self._fill is None else self._fill
+
+        def is_absent(index: Index, piece: Region) -> bool:
+            part = values[(*piece, ...)]
+            if part.flat[0] != fill or np.any(part != fill):
+                return False
+            path = (variable.place / variable.key(index)).path
+            return bool(variable.array.shards) or not variable.place.fs.exists(path)
+
+        return values, [piece for piece in pieces if is_absent(*piece)]
+
+
+def _dims(array: Any) -> tuple[str, ...] | None:
+    dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    return tuple(dims) if dims and all(dims) else None
+
+
+def _cf_attrs(array: Any) -> Mapping[str, Any]:
+    """Return the attributes with `_FillValue` as xarray reads it."""
+    attrs = dict(array.attrs)
+    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attrs:
+        attrs.setdefault("_FillValue", array.fill_value)
+    elif array.dtype.kind == "f" and isinstance(packed := attrs.get("_FillValue"), str):
+        attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(packed))[0]
+    return {key: value for key, value in attrs.items() if value is not None}
+
+
+def _variable(place: Location, name: str, arrays: Mapping[str, Any], *, ours: bool) -> ZarrVariable:
+    array = arrays[name]
+    attrs, plain = _cf_attrs(array), plain_chunks(array)
+    levels = attrs.get("levels") if ours else None
+    if levels is not None and levels not in arrays:
+        raise StoreError(f"{place / levels} is absent. Restore it, or write the store again.")
+    return ZarrVariable(
+        name=attrs.get("column", name) if ours else name,
+        dims=_dims(array) or tuple(f"axis{i}_{size}" for i, size in enumerate(array.shape)),
+        shape=array.shape,
+        chunks=array.chunks,
+        attrs=attrs,
+        place=place / name,
+        array=array,
+        plain=plain,
+        # A copy made by xarray keeps our attributes, and may leave chunks out.
+        complete=ours
+        and any(
+            c.to_dict()["name"] == "crc32c"
+            for c in array.compressors
+            if array.metadata.zarr_format == 3
+        ),
+        levels=None if levels is None else _variable(place, levels, arrays, ours=ours),
+    )
+
+
+def open_group(place: Location, **options: Any) -> Any:
+    """Open the zarr group at `place`."""
+    if place.is_local:
+        return zarr.open_group(place.path, **options)
+    read_only = options.get("mode") == "r"
+    store = zarr.storage.FsspecStore.from_mapper(place.fs.get_mapper(place.path), read_only)
+    return zarr.open_group(store, **options)
+
+
+class ZarrSource(ArraySource):
+    """The arrays at the top of a Zarr group."""
+
+    def __init__(self, place: Location) -> None:
+        self._place = place
+        with place.guard():
+            try:
+                # Consolidated metadata can be older than the arrays; a web server cannot list.
+                group = open_group(
+                    place, mode="r", use_consolidated=None if "http" in place.fs.protocol else False
+                )
+            except (zarr.errors.ContainsArrayError, zarr.errors.NodeTypeValidationError):
+                raise StoreError(
+                    f"{place} is one Zarr array. Give the group that holds all the columns."
+                ) from None
+            ours = self._check_kind(group.attrs)
+            arrays = self._arrays(group)
+            variables = [_variable(place, name, arrays, ours=ours) for name in arrays]
+        if not variables:
+            raise StoreError(f"{place} holds no arrays. If they are in a subgroup, give its path.")
+        if ours:
+            levels = {variable.attrs.get("levels") for variable in variables}
+            order = {name: i for i, name in enumerate(group.attrs.get("column_names", ()))}
+            variables = [v for v in variables if v.place.name not in levels]
+            variables.sort(key=lambda variable: order.get(variable.name, len(order)))
+        super().__init__(variables, str(place))
+        if ours:
+            self.names = [variable.name for variable in variables]
+
+    def _arrays(self, group: Any) -> dict[str, Any]:
+        if group.metadata.consolidated_metadata:
+            return dict(sorted(group.arrays()))
+        # zarr's own listing warns of stray files such as .DS_Store.
+        self._place.fs.invalidate_cache()
+        entries = self._place.fs.ls(self._place.path, detail=True)
+        folders = [e["name"] for e in entries if e["type"] != "file" or e.get("islink")]
+        names = sorted(folder.rstrip("/").rpartition("/")[2] for folder in folders)
+        return {name: node for name in names if isinstance(node := group.get(name), zarr.Array)}
+
+    def _check_kind(self, attrs: Mapping[str, Any]) -> bool:
+        kind = str(attrs.get("kind"))
+        if kind.startswith("mtl_stream.") and kind != stamp(KIND)["kind"]:
+            raise StoreError(f"{self._place} is a saved result and holds no rows. Use load().")
+        if kind == stamp(KIND)["kind"] and attrs.get("format_version", 0) > FORMAT_VERSION:
+            raise StoreError(
+                f"{self._place} has format version {attrs['format_version']}, and this "
+                f"mtl_stream reads up to {FORMAT_VERSION}. Upgrade mtl_stream."
+            )
+        return kind == stamp(KIND)["kind"]
+
+    def fingerprint(self) -> str:
+        return fingerprint_of([self._place])
+
+    def locations(self) -> Sequence[Location]:
+        return [self._place]
