@@ -24,6 +24,7 @@ from mtl_stream.sources.base import (
     Part,
     Role,
     Source,
+    missing_in,
     require,
     roles_of,
     split,
@@ -142,12 +143,6 @@ def _spread(column: Column, item: Field, tile: Mapping[str, slice], shape: list[
     return np.broadcast_to(own, shape).flatten()
 
 
-def _missing(column: Column) -> np.ndarray | bool:
-    if isinstance(column, Coded):
-        return column.codes < 0
-    return np.isnan(column) if column.dtype.kind in "fM" else np.ma.getmaskarray(column)
-
-
 def _slabs(tile: dict[str, slice]) -> Iterator[dict[str, slice]]:
     """Cut a tile that is too large for one block along its leading dimensions."""
     cells = math.prod(span.stop - span.start for span in tile.values())
@@ -181,7 +176,7 @@ def read_tiles(
             block[name] = _spread(column, item, tile, shape)
         for lost, refusal in doubts:
             # Rows that lack another value are dropped, whatever the absent chunk held.
-            if np.any(lost & ~np.any([_missing(column) for column in block.values()], axis=0)):
+            if np.any(lost & ~np.any([missing_in(column) for column in block.values()], axis=0)):
                 raise refusal
         if POSITION in roles:
             places = np.ix_(*(np.arange(span.start, span.stop) for span in tile.values()))
@@ -218,7 +213,7 @@ class ArraySource(Source):
         """Offer the columns of a 2-D array that lies beside 1-D columns as `X_0`, `X_1` ..."""
         if len(variable.dims) != 2:
             return
-        across, rows = sorted(variable.dims[::-1], key=lambda dim: len(self._along(dim)))
+        rows, across = sorted(variable.dims, key=lambda dim: -len(self._along(dim)))
         if self._sizes[across] > MAX_FEATURE_ARRAY_WIDTH or not self._along(rows):
             return
         labels = self._coordinate(across)

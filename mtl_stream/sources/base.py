@@ -77,6 +77,14 @@ class Source(ABC):
         """Return the columns that a copy of the whole table holds."""
         return self.names
 
+    def text_ids(self, ids: Collection[str]) -> set[str]:
+        """Return those of `ids` that a text file is known not to spell as plain integers.
+
+        The others come as integers for as long as every id is one. Should a late block hold
+        text such as `0101`, the id 7 of an earlier block and its `"7"` are the same id.
+        """
+        return set()
+
     def locations(self) -> Sequence["Location"]:
         """Return the files and stores that hold the rows."""
         return ()
@@ -124,13 +132,38 @@ def with_gaps(values: np.ndarray, missing: np.ndarray, role: Role) -> Column:
     """Return the column for integers or booleans that are absent where `missing` is set."""
     if not missing.any():
         return values
-    if role == "copy":
-        return np.ma.MaskedArray(values, missing)
     if role == "value":
         return np.where(missing, np.nan, values)
-    codes = np.full(len(values), -1, np.int32)
-    levels, codes[~missing] = np.unique(values[~missing], return_inverse=True)
+    masked = np.ma.MaskedArray(values, missing)
+    return masked if role == "copy" else as_coded(masked)
+
+
+def as_text(column: Column) -> Column:
+    """Return integer ids as text, and any other column as it is."""
+    if not isinstance(column, Coded):
+        if column.dtype.kind not in "iu":
+            return column
+        column = as_coded(column)
+    if column.values.dtype.kind not in "iu":
+        return column
+    return Coded(column.codes, column.values.astype(str).astype(object))
+
+
+def as_coded(column: Column) -> Coded:
+    """Return any column as codes into its distinct values."""
+    if isinstance(column, Coded):
+        return column
+    present = ~missing_in(column)
+    codes = np.full(len(column), -1, np.int32)
+    levels, codes[present] = np.unique(np.ma.getdata(column)[present], return_inverse=True)
     return Coded(codes, levels)
+
+
+def missing_in(column: Column, rows: slice = slice(None)) -> np.ndarray:
+    """Return which of the `rows` have no value."""
+    if isinstance(column, Coded):
+        return column.codes[rows] < 0
+    return np.isnan(column[rows]) if column.dtype.kind in "fM" else np.ma.getmaskarray(column[rows])
 
 
 def length(column: Column) -> int:

@@ -20,22 +20,25 @@ def missing_marks(attrs: Mapping[str, Any]) -> list[Any]:
 def decode(stored: np.ndarray, attrs: Mapping[str, Any], name: str, role: Role) -> Column:
     """Return flat stored values as a column."""
     marks, kind = missing_marks(attrs), stored.dtype.kind
+    if unit := attrs.get("datetime_unit"):  # our own stores
+        return from_numpy(stored, name, role).view(f"datetime64[{unit}]")  # type: ignore[union-attr]
     is_time = " since " in str(attrs.get("units"))
     if is_time or attrs.keys() & {"scale_factor", "add_offset", "_Unsigned", "dtype"}:
         import xarray as xr
 
-        kept = {key: attrs[key] for key in (*_KEYS, "units", "calendar") if key in attrs}
+        given = {key: attrs[key] for key in (*_KEYS, "units", "calendar") if key in attrs}
         if len(marks) > 1:  # xarray warns of several marks, so all become the first
             stored = np.where(np.isin(stored, marks), stored.dtype.type(marks[0]), stored)
-            kept |= {"_FillValue": marks[0], "missing_value": marks[0]}
-        dataset = xr.Dataset({"values": ("row", stored, kept)})
+            given |= {"_FillValue": marks[0], "missing_value": marks[0]}
+        dataset = xr.Dataset({"values": ("row", stored, given)})
         return from_numpy(xr.decode_cf(dataset)["values"].values, name, role)
     column = from_numpy(stored, name, role)
     if not marks:
         return column
     if isinstance(column, Coded):
-        absent = np.flatnonzero(np.isin(column.values, marks))
-        return Coded(np.where(np.isin(column.codes, absent), -1, column.codes), column.values)
+        kept = ~np.isin(column.values, [m.decode() if isinstance(m, bytes) else m for m in marks])
+        codes = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1)
+        return Coded(codes[column.codes], column.values[kept])
     if kind == "f":
         return np.where(np.isin(stored, np.array(marks, stored.dtype)), np.nan, column)
     return with_gaps(column, np.isin(stored, marks), role) if kind in "iu" else column

@@ -1,5 +1,6 @@
 """Arrow, pandas and NumPy values as the columns of a block."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,20 @@ def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Colu
     raise _unusable(name, kind)
 
 
-def from_batch(batch: pa.RecordBatch | pa.Table, roles: dict[str, Role]) -> Block:
-    """Return the columns of `batch` that `roles` names."""
-    return {name: from_arrow(batch.column(name), name, role) for name, role in roles.items()}
+def from_batches(batches: Iterable[pa.RecordBatch], roles: dict[str, Role]) -> Iterator[Block]:
+    """Yield the columns that `roles` names. Batches with equal dictionaries share their levels."""
+    known: dict[str, tuple[pa.Array, np.ndarray]] = {}
+
+    def read(array: pa.Array, name: str) -> Column:
+        if not pa.types.is_dictionary(array.type) or array.dictionary.null_count:
+            return from_arrow(array, name, roles[name])
+        if name not in known or not known[name][0].equals(array.dictionary):
+            known[name] = array.dictionary, _levels(array.dictionary, name)
+        return Coded(codes_of(array), known[name][1])
+
+    for batch in batches:
+        if batch.num_rows:
+            yield {name: read(batch.column(name), name) for name in roles}
 
 
 def from_numpy(values: np.ndarray, name: str, role: Role) -> Column:

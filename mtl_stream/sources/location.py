@@ -3,17 +3,19 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 
 import fsspec
+import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from mtl_stream.errors import DataError, MtlError
 from mtl_stream.extras import import_extra
+from mtl_stream.sources.base import Source
 from mtl_stream.storage import Options, Path, display
 
 # What file systems call a file's size and its last change.
@@ -67,6 +69,12 @@ class Location:
                 error if self.is_local else None
             )
 
+    def open(self) -> pa.NativeFile:
+        """Open the file for Arrow to read."""
+        if self.is_local:
+            return pa.OSFile(self.path)
+        return pa.PythonFile(self.fs.open(self.path, block_size=8 << 20), "r")
+
     def files(self) -> dict[str, dict[str, Any]]:
         """Return the details of every file at or below this path."""
         with self.guard():
@@ -112,3 +120,16 @@ def fingerprint_of(places: Iterable[Location]) -> str:
             keys = (key for key in _VERSION_KEYS if key != "created" or "mtime" not in details)
             digest.update(repr([display(path), *(details.get(key) for key in keys)]).encode())
     return digest.hexdigest()
+
+
+class StoredSource(Source):
+    """The rows of one file or store."""
+
+    def __init__(self, place: Location) -> None:
+        self.place = place
+
+    def fingerprint(self) -> str:
+        return fingerprint_of([self.place])
+
+    def locations(self) -> Sequence[Location]:
+        return [self.place]

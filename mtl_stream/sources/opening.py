@@ -1,21 +1,105 @@
 """From whatever a user passes as data to the source that reads it."""
 
 import os
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from mtl_stream.errors import DataError
 from mtl_stream.sources.base import Source
 from mtl_stream.sources.location import locate
 from mtl_stream.storage import Options
 
 
+def _is(data: Any, library: str, *classes: str) -> bool:
+    """Return whether `data` is of one of a library's classes, without importing the library."""
+    return any(
+        kind.__module__.partition(".")[0] == library and kind.__name__ in classes
+        for kind in type(data).__mro__
+    )
+
+
+def _is_column(data: Any) -> bool:
+    return (
+        isinstance(data, list | tuple | range)
+        or (getattr(data, "ndim", None) is not None and not hasattr(data, "columns"))
+        or _is(data, "polars", "Series")
+    )
+
+
+def _open_tables(tables: Sequence[Any], units: Sequence[Any] | None, options: Options) -> Source:
+    from mtl_stream.sources.columns import from_numpy
+    from mtl_stream.sources.many import UNIT, ManySource, Member
+    from mtl_stream.sources.paths import member_at
+
+    if not tables:
+        raise DataError("There are no rows: the collection of tables is empty.")
+    members = [
+        member_at(locate(table, options))
+        if isinstance(table, str | os.PathLike)
+        else Member(partial(open_source, table, storage_options=options), f"The table {key!r}")
+        for key, table in zip(units or range(len(tables)), tables, strict=True)
+    ]
+    labels = {UNIT: partial(from_numpy, np.fromiter(units, object), UNIT)} if units else {}
+    return ManySource(members, labels)
+
+
+def _open_mapping(data: Mapping[Any, Any], options: Options) -> Source:
+    values = list(data.values())
+    if not values or not all(map(_is_column, values)):
+        return _open_tables(values, list(data), options)
+    if all(_is(value, "pandas", "Series") for value in values):
+        import pandas as pd
+
+        return open_source(pd.DataFrame(data))
+    from mtl_stream.sources.xarray_data import from_arrays
+
+    return from_arrays(data)
+
+
 def open_source(data: Any, *, storage_options: Options = None) -> Source:
-    """Return the source for a path, a glob, a URL or an object in memory."""
+    """Return the source for a path, a glob, a URL, an object in memory, or several of them."""
     if isinstance(data, Source):
         return data
     if isinstance(data, str | os.PathLike):
-        from mtl_stream.sources.zarr_store import ZarrSource
+        from mtl_stream.sources.paths import open_path
 
-        return ZarrSource(locate(data, storage_options))
-    from mtl_stream.sources.pandas_frame import PandasSource
+        return open_path(locate(data, storage_options))
+    if _is(data, "pandas", "DataFrame") or _is(data, "dask", "DataFrame"):
+        from mtl_stream.sources.pandas_frame import DaskFrameSource, PandasSource
 
-    return PandasSource(data)
+        return DaskFrameSource(data) if _is(data, "dask", "DataFrame") else PandasSource(data)
+    if _is(data, "polars", "DataFrame", "LazyFrame"):
+        from mtl_stream.sources.arrow_table import PolarsSource
+
+        return PolarsSource(data)
+    if _is(data, "xarray", "Dataset", "DataArray"):
+        from mtl_stream.sources.xarray_data import XarraySource
+
+        if _is(data, "xarray", "DataArray"):
+            data = data.to_dataset(name=data.name or "value")
+        return XarraySource(data)
+    if _is(data, "pyarrow", "Dataset") or hasattr(data, "__arrow_c_stream__"):
+        import pyarrow as pa
+
+        from mtl_stream.sources.arrow_table import ArrowSource
+
+        if not _is(data, "pandas", "Series") and not _is(data, "polars", "Series"):
+            return ArrowSource(data if _is(data, "pyarrow", "Dataset") else pa.table(data))
+    if _is(data, "zarr", "Group") and hasattr(data.store, "root"):
+        return open_source(data.store.root / data.path)
+    if isinstance(data, Mapping):
+        return _open_mapping(data, storage_options)
+    if isinstance(data, list | tuple):
+        return _open_tables(data, None, storage_options)
+    if _is(data, "numpy", "ndarray") or _is(data, "dask", "Array"):
+        if data.dtype.names:
+            return _open_mapping({name: data[name] for name in data.dtype.names}, None)
+        if data.ndim == 2:
+            return _open_mapping({f"X_{j}": data[:, j] for j in range(data.shape[1])}, None)
+    raise DataError(
+        f"Cannot read rows from an object of type {type(data).__name__}. Give a path, a glob or "
+        "a URL; a pandas, Polars, Arrow, Dask or xarray table; or a mapping of columns or tables."
+    )

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import zarr
 
-from mtl_stream.errors import StoreError
+from mtl_stream.errors import DataError, StoreError
 from mtl_stream.sources.absent import held_fill_value
 from mtl_stream.sources.arrays import ArraySource, Reader, Region, Variable
 from mtl_stream.sources.base import Coded, Column, Numerals, Role
+from mtl_stream.sources.cells import CellError, numbers_of
 from mtl_stream.sources.cf import missing_marks
 from mtl_stream.sources.chunks import PlainChunks, plain_chunks
-from mtl_stream.sources.location import Location, fingerprint_of
+from mtl_stream.sources.location import Location, StoredSource
 from mtl_stream.storage import FORMAT_VERSION, stamp
 
 KIND = "rows"
@@ -44,15 +45,18 @@ class ZarrVariable(Variable):
         return self.levels.whole()
 
     def decode(self, stored: np.ndarray, role: Role) -> Column:
-        if self.levels is None:
-            return super().decode(stored, role)
-        if not self.attrs.get("numerals") or role == "id":
-            return Coded(stored, self._levels)
-        return Numerals(stored, self._levels) if role == "copy" else self._numbers[stored]
-
-    @cached_property
-    def _numbers(self) -> np.ndarray:
-        return np.append(self._levels.astype(float), np.nan)
+        column = super().decode(stored, role) if not self.levels else Coded(stored, self._levels)
+        if not self.attrs.get("numerals") or role == "id" or not isinstance(column, Coded):
+            return column
+        if role == "copy":
+            return Numerals(column.codes, column.values)
+        try:
+            return numbers_of(column.values)[column.codes]
+        except CellError as error:
+            raise DataError(
+                f"Column {self.name!r} holds numbers and {error}. Mend it and convert it again, "
+                f"or use C({self.name}) if it is a category."
+            ) from None
 
     def key(self, index: Index) -> str:
         """Return the name of the file that holds the chunk at `index`."""
@@ -238,11 +242,11 @@ def open_group(place: Location, **options: Any) -> Any:
     return zarr.open_group(store, **options)
 
 
-class ZarrSource(ArraySource):
+class ZarrSource(StoredSource, ArraySource):
     """The arrays at the top of a Zarr group."""
 
     def __init__(self, place: Location) -> None:
-        self._place = place
+        StoredSource.__init__(self, place)
         with place.guard():
             try:
                 # Consolidated metadata can be older than the arrays; a web server cannot list.
@@ -258,12 +262,14 @@ class ZarrSource(ArraySource):
             variables = [_variable(place, name, arrays, ours=ours) for name in arrays]
         if not variables:
             raise StoreError(f"{place} holds no arrays. If they are in a subgroup, give its path.")
+        grid = group.attrs.get("grid", {}) if ours else {}
+        self._axes = {dim: v for v in variables for dim in grid if grid[dim] == v.place.name}
         if ours:
-            levels = {variable.attrs.get("levels") for variable in variables}
+            levels = {variable.attrs.get("levels") for variable in variables} | {*grid.values()}
             order = {name: i for i, name in enumerate(group.attrs.get("column_names", ()))}
             variables = [v for v in variables if v.place.name not in levels]
             variables.sort(key=lambda variable: order.get(variable.name, len(order)))
-        super().__init__(variables, str(place))
+        ArraySource.__init__(self, variables, str(place))
         if ours:
             self.names = [variable.name for variable in variables]
 
@@ -271,8 +277,8 @@ class ZarrSource(ArraySource):
         if group.metadata.consolidated_metadata:
             return dict(sorted(group.arrays()))
         # zarr's own listing warns of stray files such as .DS_Store.
-        self._place.fs.invalidate_cache()
-        entries = self._place.fs.ls(self._place.path, detail=True)
+        self.place.fs.invalidate_cache()
+        entries = self.place.fs.ls(self.place.path, detail=True)
         folders = [e["name"] for e in entries if e["type"] != "file" or e.get("islink")]
         names = sorted(folder.rstrip("/").rpartition("/")[2] for folder in folders)
         return {name: node for name in names if isinstance(node := group.get(name), zarr.Array)}
@@ -280,16 +286,15 @@ class ZarrSource(ArraySource):
     def _check_kind(self, attrs: Mapping[str, Any]) -> bool:
         kind = str(attrs.get("kind"))
         if kind.startswith("mtl_stream.") and kind != stamp(KIND)["kind"]:
-            raise StoreError(f"{self._place} is a saved result and holds no rows. Use load().")
+            raise StoreError(f"{self.place} is a saved result and holds no rows. Use load().")
         if kind == stamp(KIND)["kind"] and attrs.get("format_version", 0) > FORMAT_VERSION:
             raise StoreError(
-                f"{self._place} has format version {attrs['format_version']}, and this "
+                f"{self.place} has format version {attrs['format_version']}, and this "
                 f"mtl_stream reads up to {FORMAT_VERSION}. Upgrade mtl_stream."
             )
         return kind == stamp(KIND)["kind"]
 
-    def fingerprint(self) -> str:
-        return fingerprint_of([self._place])
-
-    def locations(self) -> Sequence[Location]:
-        return [self._place]
+    def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
+        if self._axes and set(unit_columns) <= set(self._axes):
+            return {name: self._axes[name].whole() for name in unit_columns}
+        return super().grid(unit_columns)

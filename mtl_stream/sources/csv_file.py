@@ -1,0 +1,171 @@
+"""CSV and TSV files, compressed or not, through Arrow's streaming reader."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+from dask.delayed import Delayed
+
+from mtl_stream.errors import DataError
+from mtl_stream.sources.base import Block, Column, Part, Role, Verbatim, as_text, require, roles_of
+from mtl_stream.sources.cells import CellError, Kind, is_spelt_as_integers, kind_of, read_cells
+from mtl_stream.sources.dialect import Dialect, sniff
+from mtl_stream.sources.location import Location, StoredSource
+
+ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+FSSPEC_CODECS = {".xz": "xz", ".zip": "zip"}
+
+_HEAD_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 21
+_LEAST_PART_BYTES = 1 << 24
+
+
+def _suffix(place: Location) -> str:
+    return "." + place.name.rpartition(".")[2].lower()
+
+
+@contextmanager
+def _stream(place: Location, start: int = 0, stop: int | None = None) -> Iterator[pa.NativeFile]:
+    """Open the decompressed bytes from `start`. Only a plain file can have a `stop`."""
+    with place.guard(), ExitStack() as stack:
+        if codec := FSSPEC_CODECS.get(_suffix(place)):
+            raw = stack.enter_context(place.fs.open(place.path, compression=codec))
+            stream = pa.PythonFile(raw, "r")
+        else:
+            stream = stack.enter_context(place.open())
+        if codec := ARROW_CODECS.get(_suffix(place)):
+            stream = pa.CompressedInputStream(stream, codec)
+        if stop is None:
+            stream.read(start)
+        yield stream if stop is None else stream.get_stream(start, stop - start)
+
+
+class _Reader:
+    """Reads a range of one file's bytes."""
+
+    def __init__(
+        self,
+        place: Location,
+        dialect: Dialect,
+        roles: dict[str, Role],
+        text_ids: Collection[str],
+    ) -> None:
+        self._place, self._roles, self._text_ids = place, roles, text_ids
+        self._kinds: dict[str, Kind | None] = {n: kind_of(dialect.cells(n)) for n in roles}
+        self._dialect = replace(dialect, sample=[])
+
+    def _options(self, ragged: list[str]) -> dict[str, Any]:
+        dialect = self._dialect
+
+        def on_ragged(row: pa.csv.InvalidRow) -> str:
+            if not row.text.strip(f' \t\r"\x1a{dialect.separator}') or row.text.startswith("#"):
+                return "skip"
+            ragged.append(f"{row.actual_columns} cells, {row.text[:80]!r}")
+            return "error"
+
+        return {
+            "read_options": pa.csv.ReadOptions(
+                column_names=dialect.names, block_size=_BLOCK_BYTES, use_threads=False
+            ),
+            "parse_options": pa.csv.ParseOptions(
+                delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=on_ragged
+            ),
+            "convert_options": pa.csv.ConvertOptions(
+                include_columns=list(self._roles),
+                column_types=dict.fromkeys(self._roles, pa.string()),
+                null_values=["", "NA"] if dialect.quotes_text else [""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        }
+
+    def _batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
+        ragged: list[str] = []
+        with _stream(self._place, start, stop) as stream:
+            try:
+                with pa.csv.open_csv(stream, **self._options(ragged)) as reader:
+                    yield from reader
+            except pa.ArrowInvalid as error:
+                if ragged:
+                    raise DataError(
+                        f"{self._place} has {len(self._dialect.names)} columns and a row of "
+                        f"{ragged[0]}. Mend or remove that row."
+                    ) from None
+                if "UTF8" in str(error):
+                    raise DataError(f"{self._place} is not UTF-8. Save it as UTF-8.") from None
+                if "Empty CSV" not in str(error):
+                    raise
+
+    def _column(self, cells: pa.Array, name: str, row: int | None) -> Column:
+        try:
+            column = read_cells(
+                cells, name, self._roles[name], self._kinds[name], self._dialect.decimal
+            )
+        except CellError as error:
+            where = "" if row is None else f", row {row + error.row + 1:,} below the header,"
+            raise DataError(
+                f"Column {name!r} of {self._place}{where} holds {error}. Write numbers without "
+                "units or thousands separators, and leave missing values empty."
+            ) from None
+        return as_text(column) if name in self._text_ids else column
+
+    def __call__(self, start: int, stop: int | None) -> Iterator[Block]:
+        row = 0 if start == self._dialect.start else None
+        for batch in self._batches(start, stop):
+            if batch.num_rows:
+                yield {name: self._column(batch.column(name), name, row) for name in self._roles}
+                row = None if row is None else row + batch.num_rows
+
+
+class CsvSource(StoredSource):
+    """One file of delimited text."""
+
+    def __init__(self, place: Location) -> None:
+        super().__init__(place)
+        with _stream(place) as stream:
+            head = stream.read(_HEAD_BYTES)
+        self._dialect = sniff(head, whole=len(head) < _HEAD_BYTES, shown=str(place))
+        self.names = self._dialect.names
+
+    def table_names(self) -> Sequence[str]:
+        # A separator at the end of every line makes a column with no name and no values.
+        blank = self.names[-1] == f"column_{len(self.names)}"
+        blank = blank and not any(self._dialect.cells(self.names[-1]))
+        return self.names[:-1] if blank else self.names
+
+    def text_ids(self, ids: Collection[str]) -> set[str]:
+        known = set(ids) & set(self.names)
+        return {name for name in known if not is_spelt_as_integers(self._dialect.cells(name))}
+
+    def _row_after(self, file: pa.NativeFile, offset: int) -> int | None:
+        """Return where a row starts soon after `offset`, unless quotes make that uncertain."""
+        lines = file.read_at(1 << 16, offset).split(b"\n")
+        whole = [line.decode(errors="replace").rstrip("\r") for line in lines[1:-1]]
+        if not whole or any(line.count('"') % 2 or "\r" in line for line in whole):
+            return None
+        cells = next(csv.reader(whole[:1], delimiter=self._dialect.separator))
+        return offset + len(lines[0]) + 1 if len(cells) == len(self.names) else None
+
+    def _cuts(self, n_parts: int) -> list[int | None]:
+        start = self._dialect.start
+        if _suffix(self.place) in ARROW_CODECS | FSSPEC_CODECS or self._dialect.multiline:
+            return [start, None]
+        with _stream(self.place) as file:
+            size = file.size()
+            count = min(n_parts, size // _LEAST_PART_BYTES)
+            cuts = [self._row_after(file, size * i // count) for i in range(1, count)]
+        return [start, *filter(None, cuts), size]
+
+    def parts(
+        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
+    ) -> list[Part | Delayed]:
+        require(columns, self.names, str(self.place))
+        text_ids = set() if isinstance(ids, Verbatim) else self.text_ids(ids)
+        reader = _Reader(self.place, self._dialect, roles_of(columns, ids), text_ids)
+        return [partial(reader, *span) for span in itertools.pairwise(self._cuts(n_parts))]  # type: ignore[arg-type]

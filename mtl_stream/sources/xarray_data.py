@@ -1,0 +1,177 @@
+"""xarray Datasets, NetCDF files, and mappings of NumPy or Dask arrays."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+from dask.delayed import Delayed, delayed
+
+from mtl_stream.errors import DataError
+from mtl_stream.extras import import_extra
+from mtl_stream.sources.arrays import (
+    ArraySource,
+    Field,
+    Reader,
+    Region,
+    Tiling,
+    Variable,
+    read_tiles,
+)
+from mtl_stream.sources.base import Part, Role
+from mtl_stream.sources.location import Location, StoredSource, locate
+
+
+@dataclass(frozen=True, eq=False)
+class XarrayVariable(Variable):
+    """An `xarray.Variable`, or the piece of one that starts at `origin`."""
+
+    data: Any
+    origin: Mapping[str, int] = field(default_factory=dict)
+    place: Location | None = None
+
+    def _read(self, region: Region) -> np.ndarray:
+        starts = (self.origin.get(dim, 0) for dim in self.dims)
+        own = tuple(slice(s.start - o, s.stop - o) for s, o in zip(region, starts, strict=True))
+        if self.place is None:
+            return self.data[own].values
+        with self.place.guard():
+            return self.data[own].values
+
+    def reader(self, role: Role) -> Reader:
+        return self._read
+
+    def within(self, bounds: Mapping[str, slice]) -> Variable:
+        own = {dim: span for dim, span in bounds.items() if dim in self.dims}
+        origin = {dim: span.start for dim, span in own.items()}
+        return replace(self, data=self.data.isel(own), origin=origin)
+
+
+def _variable(name: str, data: xr.Variable, place: Location | None) -> XarrayVariable:
+    dims = tuple(map(str, data.dims))
+    if data.chunks is not None:
+        chunks = tuple(max(1, *sizes) for sizes in data.chunks)
+    elif (stored := data.encoding.get("preferred_chunks")) and not data._in_memory:
+        chunks = tuple(stored.get(dim, 1) for dim in dims)
+    else:
+        chunks = None
+    # Attributes that xarray has applied are no longer among `attrs`.
+    attrs = data.attrs if data.dtype.kind in "fiu" else {}
+    return XarrayVariable(name, dims, data.shape, chunks, attrs, data.to_base_variable(), {}, place)
+
+
+def _computed_part(
+    fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, number: int, *pieces: Any
+) -> Part:
+    """Return the part for one tile, given the tile's piece of each variable."""
+    tile = tiling.tile(number)
+    variables = dict.fromkeys(item.variable for item in fields.values())
+    filled = {
+        v: replace(
+            v,
+            data=xr.Variable(v.dims, piece),
+            origin={dim: span.start for dim, span in tile.items()},
+        )
+        if piece is not None
+        else v
+        for v, piece in zip(variables, pieces, strict=True)
+    }
+    own = {name: Field(filled[item.variable], item.fixed) for name, item in fields.items()}
+    return partial(read_tiles, own, roles, tiling, range(number, number + 1))
+
+
+class XarraySource(ArraySource):
+    """A Dataset in memory, on disk or backed by Dask."""
+
+    def __init__(self, dataset: xr.Dataset, place: Location | None = None) -> None:
+        self._dataset = dataset
+        # A MultiIndex is there through its levels.
+        stacked = {dim for dim, index in dataset.indexes.items() if index.nlevels > 1}
+        variables = [
+            _variable(str(name), data, place)
+            for name, data in dataset.variables.items()
+            if name not in stacked & set(dataset.dims)
+        ]
+        super().__init__(variables, str(place or "The Dataset"))
+
+    def _parts(
+        self, fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, n_parts: int
+    ) -> list[Part | Delayed]:
+        variables: list[Any] = list(dict.fromkeys(item.variable for item in fields.values()))
+        if not any(dask.is_dask_collection(getattr(v, "data", None)) for v in variables):
+            return super()._parts(fields, roles, tiling, n_parts)
+        # A part for each tile, so that Dask holds few chunks at a time.
+        stored = [v for v in variables if isinstance(v, XarrayVariable)]
+        arrays = [
+            v.data.chunk({dim: tiling.steps.get(dim, -1) for dim in v.dims}).data for v in stored
+        ]
+        # Optimised together, so that work that the variables share is done once.
+        pieces = {
+            v: array.to_delayed(optimize_graph=False)
+            for v, array in zip(stored, dask.optimize(*arrays), strict=True)
+        }
+        bare = {v: replace(v, data=None) if v in pieces else v for v in variables}
+        empty = {name: Field(bare[item.variable], item.fixed) for name, item in fields.items()}
+        to_part = delayed(partial(_computed_part, empty, roles, tiling), name="tile")
+        parts: list[Part | Delayed] = []
+        for number in range(math.prod(tiling.counts)):
+            at = {dim: s.start // tiling.steps[dim] for dim, s in tiling.tile(number).items()}
+            own = (
+                pieces[v][tuple(at.get(dim, 0) for dim in v.dims)] if v in pieces else None
+                for v in variables
+            )
+            parts.append(to_part(number, *own))
+        return parts
+
+    def locations(self) -> Sequence[Location]:
+        path = self._dataset.encoding.get("source")
+        return [locate(path)] if isinstance(path, str) and os.path.exists(path) else []
+
+
+class NetcdfSource(StoredSource, XarraySource):
+    """One NetCDF file. Values are decoded block by block, so that ids never become floats."""
+
+    def __init__(self, place: Location) -> None:
+        StoredSource.__init__(self, place)
+        with place.guard():
+            classic = place.fs.cat_file(place.path, 0, 3) == b"CDF"
+            if not classic and not (place.is_local and find_spec("netCDF4")):
+                for module in ("h5netcdf", "h5py"):
+                    import_extra(module, extra="netcdf", purpose="Reading NetCDF-4")
+            dataset = xr.open_dataset(
+                place.path if place.is_local else place.fs.open(place.path),
+                mask_and_scale=False,
+                decode_times=False,
+                decode_timedelta=False,
+                cache=False,
+                create_default_indexes=False,
+            )
+        XarraySource.__init__(self, dataset, place)
+
+
+def from_arrays(arrays: Mapping[Any, Any]) -> XarraySource:
+    """Return the source for 1-D columns and 2-D feature arrays of equal length."""
+    variables = {}
+    for name, array in arrays.items():
+        if not dask.is_dask_collection(array):
+            array = np.ma.filled(array.astype(object), None) if np.ma.is_masked(array) else array
+            array = np.asarray(array, object if isinstance(array, list) else None)
+        elif hasattr(array, "to_dask_array"):
+            array = array.to_dask_array(lengths=True)
+        elif np.isnan(array.shape).any():
+            array = array.copy().compute_chunk_sizes()
+        if array.ndim not in (1, 2):
+            raise DataError(
+                f"{name!r} has {array.ndim} dimensions. Give columns, 2-D arrays of features, or "
+                "an xarray Dataset."
+            )
+        variables[str(name)] = xr.Variable(("__row__", f"__{name}__")[: array.ndim], array)
+    if len(set((lengths := {name: v.shape[0] for name, v in variables.items()}).values())) > 1:
+        raise DataError(f"The columns differ in length: {lengths}. Give each a value a row.")
+    return XarraySource(xr.Dataset(variables))
