@@ -63,6 +63,11 @@ def _remove(fs: Any, root: str) -> None:
         fs.rm(root, recursive=True)
 
 
+def remove(path: Path, *, storage_options: Options = None) -> None:
+    """Delete a store that the caller knows to be its own, if it is there."""
+    _remove(*_locate(path, storage_options))
+
+
 def _move(fs: Any, old: str, new: str) -> None:
     """Move a store so that neither place ever holds a marker without all of its chunks."""
     _remove(fs, new)
@@ -304,3 +309,18 @@ def decode_index(dataset: "xr.Dataset", dim: str) -> pd.Index:
             level = level.tz_localize("UTC").tz_convert(zone)
         levels.append(level)
     return pd.MultiIndex.from_arrays(levels) if several else levels[0]
+
+
+def encode_grid(grid: Mapping[str, np.ndarray] | None) -> dict[str, "xr.Variable"]:
+    """Return the axes of a grid of units as coordinates named `grid0`, `grid1` and so on."""
+    coords: dict[str, xr.Variable] = {}
+    for place, (dim, axis) in enumerate((grid or {}).items()):
+        coords |= encode_index(pd.Index(axis, name=dim), f"grid{place}")
+    return coords
+
+
+def decode_grid(dataset: "xr.Dataset") -> dict[str, np.ndarray] | None:
+    """Return the grid that `encode_grid` put in `dataset`, if any."""
+    n_axes = sum(bool(re.fullmatch(r"grid\d+", str(name))) for name in dataset.variables)
+    axes = [decode_index(dataset, f"grid{place}") for place in range(n_axes)]
+    return {axis.name: np.asarray(axis) for axis in axes} or None

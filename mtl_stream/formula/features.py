@@ -1,0 +1,158 @@
+"""The columns that terms expand to, and their values in a block of rows."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from mtl_stream.errors import DataError, LimitError
+from mtl_stream.formula.expressions import evaluate, missing, numbers, operate
+from mtl_stream.formula.numbering import Numbering, key_type
+from mtl_stream.formula.syntax import Node
+from mtl_stream.formula.terms import Formula, Term, check_width, content, is_category
+from mtl_stream.sources.base import Block, Coded, Column, length
+
+INTERCEPT = "Intercept"
+MAX_LEVELS = 200
+
+# The labels of each factor that is a category, sorted. The first is the reference.
+Levels = Mapping[Node, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One design column: a product of numeric factors and of indicators of one level each."""
+
+    parts: tuple[tuple[Node, str | None], ...]  # each factor, with its level if it is a category
+
+    @property
+    def name(self) -> str:
+        names = (node.name + ("" if level is None else f"[{level}]") for node, level in self.parts)
+        return ":".join(names) or INTERCEPT
+
+    @property
+    def key(self) -> frozenset[tuple[Node, str | None]]:
+        """The same for `a:b` and `b:a`."""
+        return frozenset(self.parts)
+
+
+def expand(terms: Iterable[Term], levels: Levels) -> list[Feature]:
+    """Return a feature for every combination of levels. The first factor varies fastest."""
+    features: list[Feature] = []
+    for term in terms:
+        choices: list[Sequence[str | None]] = [levels.get(factor, [None]) for factor in term]
+        check_width(len(features) + math.prod(map(len, choices)))
+        features += [
+            Feature(tuple(zip(term, reversed(cell), strict=True)))
+            for cell in product(*reversed(choices))
+        ]
+    return features
+
+
+def label(value: Any) -> str:
+    """Spell a level so that 96, 96.0 and '96' from different formats are one level."""
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, unit="auto"))
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def check_levels(factor: Node, n_levels: int) -> None:
+    if n_levels > MAX_LEVELS:
+        raise LimitError(
+            f"{factor.name} is a category with {n_levels:,} or more levels, and the limit is "
+            f"{MAX_LEVELS}. If it is a measurement, write as.numeric({content(factor).text}), "
+            "which names any value that is not a number. If it is an id, make it the unit."
+        )
+
+
+def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
+    """Sort distinct labels: by value if all spell numbers, and as text otherwise."""
+    ordered = sorted(set(labels))
+    check_levels(factor, len(ordered))
+    try:
+        return tuple(sorted(ordered, key=lambda text: (math.isnan(float(text)), float(text))))
+    except ValueError:
+        return tuple(ordered)
+
+
+def _as_numbers(factor: Node, column: Column, ids: set[str]) -> np.ndarray | None:
+    """Return the values of a factor if the data make it numeric, and None for a category."""
+    if is_category(factor):
+        return None
+    if not isinstance(column, Coded):
+        return numbers(column, factor)
+    if factor.op == "column" and factor.value in ids:
+        # A reader keeps an id's spelling, so numbers that also serve as one arrive as text.
+        with suppress(DataError):
+            return numbers(column, factor)
+    return None
+
+
+class Factors:
+    """The factors of a formula on one block. Unless `categories` is given, the data decide."""
+
+    def __init__(
+        self, formula: Formula, block: Block, categories: Collection[Node] | None = None
+    ) -> None:
+        self.n_rows = length(next(iter(block.values())))
+        self.numeric: dict[Node, np.ndarray] = {}
+        self.codes: dict[Node, np.ndarray] = {}  # (rows,) places among `labels`; -1 is missing
+        self.labels: dict[Node, list[str]] = {}  # those that occur in the block
+        ids = formula.ids
+        for factor in formula.factors:
+            column = evaluate(content(factor), block)
+            if categories is None:
+                values = _as_numbers(factor, column, ids)
+            else:
+                values = None if factor in categories else numbers(column, factor)
+            if values is None:
+                numbering = Numbering(key_type(column))
+                self.codes[factor] = numbering.assign(column)
+                self.labels[factor] = [label(value) for value in numbering.values()]
+            else:
+                self.numeric[factor] = values
+
+    def outside(self, levels: Levels) -> np.ndarray | np.bool_:
+        """Return which rows lack a category, or have one that is not among `levels`."""
+        found: Any = np.False_
+        for factor, codes in self.codes.items():
+            strange = [name not in levels[factor] for name in self.labels[factor]]
+            if any(strange) or codes.min(initial=0) < 0:
+                found = found | np.array([*strange, True])[codes]
+        return found
+
+    def incomplete(self, *others: Column) -> np.ndarray:
+        """Return which rows lack a factor, or a value in `others`."""
+        absent = np.zeros(self.n_rows, bool)
+        for codes in self.codes.values():
+            absent |= codes < 0
+        for column in (*self.numeric.values(), *others):
+            absent |= missing(column)
+        return absent
+
+    def present(self, factor: Node, rows: np.ndarray) -> set[str]:
+        """Return the levels of `factor` among `rows`, a mask of rows that have one."""
+        seen = np.flatnonzero(np.bincount(self.codes[factor][rows]))
+        return {self.labels[factor][code] for code in seen}
+
+    def column(self, feature: Feature) -> np.ndarray:
+        """Return a feature's values, in any numeric type. A plain column is not copied."""
+        values: np.ndarray | None = None
+        inside: np.ndarray | None = None
+        for factor, level in feature.parts:
+            if level is None:
+                column = self.numeric[factor]
+                values = column if values is None else operate("*", values, column, factor)
+            else:
+                labels = self.labels[factor]
+                match = self.codes[factor] == (labels.index(level) if level in labels else -2)
+                inside = match if inside is None else inside & match
+        if values is None:
+            return np.ones(self.n_rows, bool) if inside is None else inside
+        return values if inside is None else np.where(inside, values, 0.0)

@@ -1,0 +1,214 @@
+"""The parts of a model formula: response, terms, unit and offsets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from mtl_stream.errors import FormulaError, LimitError
+from mtl_stream.formula.expressions import check
+from mtl_stream.formula.syntax import Node, parse
+
+MAX_COLUMNS = 500
+
+# The factors that are multiplied together. The intercept has none.
+Term = tuple[Node, ...]
+
+_EXAMPLE = "y ~ x + (1 + z | unit)"
+
+
+def is_category(factor: Node) -> bool:
+    """Tell whether the formula itself declares `factor` a category."""
+    return factor.calls("factor", "as.factor", "C") and len(factor.args) == 1
+
+
+def content(factor: Node) -> Node:
+    """Return the expression that gives the values of `factor`."""
+    return factor.args[0] if is_category(factor) else factor
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A parsed formula. Terms are in R's order: by degree, then as written."""
+
+    text: str
+    response: Node  # for cbind(successes, failures), the successes
+    failures: Node | None
+    offsets: tuple[Node, ...]
+    heterogeneous: tuple[Term, ...]
+    common: tuple[Term, ...]
+    units: tuple[str, ...]
+
+    @property
+    def terms(self) -> list[Term]:
+        """Every term but the intercept."""
+        return [term for term in self.heterogeneous + self.common if term]
+
+    @property
+    def factors(self) -> list[Node]:
+        return list(dict.fromkeys(factor for term in self.terms for factor in term))
+
+    @property
+    def ids(self) -> set[str]:
+        """The columns whose values are identities: units and declared categories."""
+        declared = (content(factor) for factor in self.factors if is_category(factor))
+        return {*self.units, *(node.value for node in declared if node.op == "column")}
+
+    def columns(self, *, response: bool = True) -> list[str]:
+        """Return the columns of the data that the formula reads."""
+        outcome = [self.response, self.failures] if response else []
+        nodes = [*outcome, *self.factors, *self.offsets]
+        names = [name for node in nodes if node for name in node.columns()]
+        return list(dict.fromkeys([*names, *self.units]))
+
+    def same_outcome(self, other: "Formula") -> bool:
+        """Tell whether the two agree in response, offsets and unit."""
+        ours, theirs = ((f.response, f.failures, set(f.offsets), f.units) for f in (self, other))
+        return ours == theirs
+
+    def same_model(self, other: "Formula") -> bool:
+        """Tell whether the two differ only in spelling and the order of terms."""
+        ours, theirs = (
+            [set(map(frozenset, side)) for side in (f.heterogeneous, f.common)]
+            for f in (self, other)
+        )
+        return self.same_outcome(other) and ours == theirs
+
+
+def check_width(n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise LimitError(
+            f"The formula makes {n_columns:,} or more columns, and the limit is {MAX_COLUMNS}. "
+            "Use fewer terms, interactions or category levels."
+        )
+
+
+def _distinct(terms: Iterable[Term]) -> list[Term]:
+    found: dict[frozenset[Node], Term] = {}
+    for term in terms:
+        found.setdefault(frozenset(term), tuple(dict.fromkeys(term)))
+        check_width(len(found))
+    return list(found.values())
+
+
+def _interact(left: list[Term], right: list[Term]) -> list[Term]:
+    return _distinct(a + b for a in left for b in right)
+
+
+def _summands(node: Node, added: bool = True) -> list[tuple[Node, bool]]:
+    """Flatten a sum into its parts, each with whether it is added or removed."""
+    if node.op not in ("+", "-", "()") or node.args[0].op in ("|", "||"):
+        return [(node, added)]
+    signs = [added] * (len(node.args) - 1) + [added != (node.op == "-")]
+    return [
+        part for arg, sign in zip(node.args, signs, strict=True) for part in _summands(arg, sign)
+    ]
+
+
+def _sum(parts: list[tuple[Node, bool]], terms: list[Term]) -> list[Term]:
+    for node, added in parts:
+        if node.op == "literal" and node.value in (0, 1, -1):
+            changed: list[Term] = [()]
+            added = added == (node.value == 1)
+        else:
+            changed = _expand(node)
+        removed = set() if added else set(map(frozenset, changed))
+        terms = [term for term in _distinct(terms + changed) if frozenset(term) not in removed]
+    return terms
+
+
+def _expand(node: Node) -> list[Term]:
+    """Return the terms that a part of a sum stands for."""
+    if any(inner.op in ("|", "||") for inner in (node, *node.args)) and node.op != "call":
+        raise FormulaError(f"The part with the bar is added on its own, as in {_EXAMPLE}.")
+    if node.op in ("+", "-", "()"):
+        return _sum(_summands(node), [])
+    if node.op in (":", "*", "/"):
+        left, right = map(_expand, node.args)
+        if node.op == "/":
+            return _distinct(left + _interact([sum(left, ())], right))
+        return _distinct((left + right if node.op == "*" else []) + _interact(left, right))
+    if node.op == "^" and isinstance(power := node.args[1].value, int) and power > 0:
+        terms = base = _expand(node.args[0])
+        for _ in range(min(power, len(base)) - 1):
+            terms = _distinct(terms + _interact(terms, base))
+        if len(base) > 1:
+            return terms
+    if node.op == "column" and node.text == ".":
+        raise FormulaError("A formula cannot use '.' for all other columns. Name them.")
+    if node.op not in ("column", "call"):
+        raise FormulaError(
+            f"{node.text} is not a term. Write arithmetic and comparisons inside I(), as in "
+            "I(x^2), and an awkward column name in `backticks`."
+        )
+    check(content(node))
+    return [(node,)]
+
+
+def _unit_columns(node: Node) -> list[str]:
+    if node.op in (":", "()"):
+        return [name for arg in node.args for name in _unit_columns(arg)]
+    if content(node).op != "column":
+        raise FormulaError(
+            f"The unit is a column, or several joined as store:brand, not {node.text}. "
+            "A model has one level of units."
+        )
+    return [content(node).value]
+
+
+@lru_cache(maxsize=64)
+def _parse_formula(text: str) -> Formula:
+    tree = parse(text)
+    if tree.op != "~":
+        raise FormulaError(f"{text!r} has no '~'. A formula reads {_EXAMPLE}.")
+    response, right = tree.args
+    failures = None
+    if response.calls("cbind") and len(response.args) == 2:
+        response, failures = response.args[0], check(response.args[1])
+
+    bars, offsets, outside = [], [], []
+    for node, added in _summands(right):
+        if added and node.op == "()":
+            bars.append(node.args[0])
+        elif added and node.calls("offset") and len(node.args) == 1:
+            offsets.append(check(node.args[0]))
+        else:
+            outside.append((node, added))
+    if len(bars) != 1:
+        raise FormulaError(
+            f"{text!r} needs exactly one part in brackets that names the unit, as in {_EXAMPLE}. "
+            "For a unit of several columns, write (1 + z | store:brand)."
+        )
+    if bars[0].op == "||":
+        raise FormulaError("Random effects may always be correlated here. Write | in place of ||.")
+
+    inside = _sum(_summands(bars[0].args[0]), [()])
+    if not inside:
+        raise FormulaError(f"({bars[0].text}) has no term that differs between units. Add one.")
+    taken = set(map(frozenset, inside))
+    common = [term for term in _sum(outside, [()]) if frozenset(term) not in taken]
+    if (response,) in inside + common:
+        raise FormulaError(f"{response.name} is both the response and a term. Remove the term.")
+    return Formula(
+        text=text,
+        response=check(response),
+        failures=failures,
+        offsets=tuple(offsets),
+        heterogeneous=tuple(sorted(inside, key=len)),
+        common=tuple(sorted(common, key=len)),
+        units=tuple(dict.fromkeys(_unit_columns(bars[0].args[1]))),
+    )
+
+
+def parse_formula(text: str) -> Formula:
+    """Read an lme4-style formula.
+
+    >>> formula = parse_formula("y ~ a * b + (a | store:brand)")
+    >>> [":".join(factor.name for factor in term) for term in formula.common], formula.units
+    (['b', 'a:b'], ('store', 'brand'))
+    """
+    if not isinstance(text, str):
+        raise FormulaError(f"The formula is text such as {_EXAMPLE!r}, not {type(text).__name__}.")
+    try:
+        return _parse_formula(text)
+    except RecursionError:
+        raise LimitError("The formula chains too many operators. Shorten it.") from None

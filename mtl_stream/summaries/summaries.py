@@ -1,0 +1,222 @@
+"""The per-unit statistics that stand in for the rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import psutil
+
+from mtl_stream import storage
+from mtl_stream.errors import DataError, FormulaError, LimitError, suggest
+from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
+from mtl_stream.formula.features import Feature, Levels, expand
+from mtl_stream.formula.terms import parse_formula
+from mtl_stream.summaries.moments import Moments
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def memory_budget() -> int:
+    """Return the bytes that per-unit statistics may take on this machine."""
+    return psutil.virtual_memory().total // 2
+
+
+def too_many_units(names: tuple[str, ...], n_units: int, n_columns: int) -> LimitError:
+    return LimitError(
+        f"{':'.join(names)} has {n_units:,} or more units, whose statistics for {n_columns} "
+        f"columns need over half of this machine's memory ({memory_budget() / 1e9:.1f} GB). Check "
+        "that the unit is an id and not a measurement, or use fewer terms or category levels."
+    )
+
+
+def stored_features(formula: str, levels: Levels) -> list[Feature]:
+    """Return the c columns of summaries: every level of every term, and last the response."""
+    parsed = parse_formula(formula)
+    return [*expand(parsed.terms, levels), Feature(((parsed.response, None),))]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Summaries:
+    """The count, means and centred cross-products of c columns for each of M units.
+
+    They are all that `fuse` needs, for the summarised formula or any subset or split of its terms.
+    """
+
+    formula: str
+    units: pd.Index  # (M,) sorted ids, named as the unit's columns
+    count: np.ndarray  # (M,) rows, int64
+    weight: np.ndarray  # (M,) sums of the row weights
+    mean: np.ndarray  # (M, c) weighted means; the response is net of any offset
+    cross: np.ndarray  # (M, c (c + 1) / 2) in `np.triu_indices(c)` order
+    levels: Levels = field(default_factory=dict)
+    weights: str | None = None  # the column of row weights
+    log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
+    n_dropped: int = 0  # rows with a missing value or a weight of zero
+    bytes_read: int = 0
+    grid: Mapping[str, np.ndarray] | None = None  # for gridded units, each dimension's coordinates
+    digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.count.sum())
+
+    @property
+    def n_units(self) -> int:
+        return len(self.units)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the statistics in memory."""
+        arrays = (self.count, self.weight, self.mean, self.cross, self.log_weight)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    @property
+    def features(self) -> list[Feature]:
+        return stored_features(self.formula, self.levels)
+
+    def __repr__(self) -> str:
+        weighted = f", weighted by {self.weights}" if self.weights else ""
+        return (
+            f"Summaries of {self.formula}\n"
+            f"  {self.n_rows:,} rows in {self.n_units:,} units{weighted}; "
+            f"{self.n_dropped:,} rows dropped\n"
+            f"  {self.mean.shape[1]} columns, {self.nbytes / 1e3:,.1f} kB"
+        )
+
+    def design(self, formula: str | None = None) -> Design:
+        """Return the design of the summarised formula, or of a subset or split of its terms."""
+        if formula is None:
+            return Design(self.formula, self.levels, self.weights)
+        ours, theirs = parse_formula(self.formula), parse_formula(formula)
+        if not ours.same_outcome(theirs):
+            raise FormulaError(
+                f"{formula!r} must keep the response, offset and unit of {self.formula!r}. "
+                "To change them, summarize again."
+            )
+        known = {frozenset(term): ":".join(node.text for node in term) for term in ours.terms}
+        for term in theirs.terms:
+            if frozenset(term) not in known:
+                name = ":".join(node.text for node in term)
+                raise FormulaError(
+                    f"{name} is not among the summarised terms. {suggest(name, known.values())} "
+                    "To add a term, summarize again."
+                )
+        return Design(formula, self.levels, self.weights)
+
+    def moments(self, formula: str | None = None) -> Moments:
+        """Return the view of `design(formula)` that the estimators take. Nothing is copied."""
+        design, stored = self.design(formula), self.features
+        places = {feature.key: place for place, feature in enumerate(stored)}
+        columns = [places[feature.key] if feature.parts else -1 for feature in design.features]
+        return Moments(
+            heterogeneous=design.heterogeneous,
+            common=design.common,
+            response=design.response,
+            columns=np.array([*columns, len(stored) - 1]),
+            count=self.count,
+            weight=self.weight,
+            log_weight=0.0 if self.log_weight is None else float(self.log_weight.sum()),
+            mean=self.mean,
+            cross=self.cross,
+        )
+
+    def to_xarray(self) -> "xr.Dataset":
+        """Return the statistics by `unit`, `column` and `pair` of columns."""
+        import xarray as xr
+
+        names = np.array([feature.name for feature in self.features], object)
+        first, second = np.triu_indices(len(names))
+        variables = {
+            "count": ("unit", self.count),
+            "weight": ("unit", self.weight),
+            "mean": (("unit", "column"), self.mean),
+            "cross": (("unit", "pair"), self.cross),
+        }
+        if self.log_weight is not None:
+            variables["log_weight"] = ("unit", self.log_weight)
+        coords = {"column": names, "left": ("pair", names[first]), "right": ("pair", names[second])}
+        attrs = {
+            "formula": self.formula,
+            "levels": levels_to_json(self.levels),
+            "weights": self.weights,
+            "n_dropped": self.n_dropped,
+            "bytes_read": self.bytes_read,
+            "digests": list(self.digests),
+        }
+        indexes = storage.encode_index(self.units, "unit") | storage.encode_grid(self.grid)
+        return xr.Dataset(variables, coords | indexes, attrs)
+
+    @classmethod
+    def from_xarray(cls, dataset: "xr.Dataset") -> "Summaries":
+        """Rebuild summaries from `to_xarray()`."""
+        arrays = ("count", "weight", "mean", "cross", "log_weight")
+        plain = ("formula", "weights", "n_dropped", "bytes_read")
+        return cls(
+            units=storage.decode_index(dataset, "unit"),
+            grid=storage.decode_grid(dataset),
+            levels=levels_from_json(dataset.attrs["levels"]),
+            digests=tuple(dataset.attrs["digests"]),
+            **{name: dataset.attrs[name] for name in plain},
+            **{name: dataset[name].data for name in arrays if name in dataset},
+        )
+
+    def save(
+        self,
+        path: storage.Path,
+        *,
+        overwrite: bool = False,
+        min_unit_size: int = 1,
+        storage_options: storage.Options = None,
+    ) -> None:
+        """Write a Zarr store that `load` reads.
+
+        The statistics of a very small unit reveal its rows. Units of fewer than `min_unit_size`
+        rows are left out of the store, and their rows count there as dropped.
+        """
+        shared = self._without_units_under(min_unit_size).to_xarray()
+        storage.save(
+            path, shared, kind="summaries", overwrite=overwrite, storage_options=storage_options
+        )
+
+    @classmethod
+    def load(cls, path: storage.Path, *, storage_options: storage.Options = None) -> "Summaries":
+        """Read what `save` wrote."""
+        return cls.from_xarray(
+            storage.load(path, kind="summaries", storage_options=storage_options)
+        )
+
+    def _without_units_under(self, size: int) -> "Summaries":
+        kept = self.count >= size
+        if kept.all():
+            return self
+        if not kept.any():
+            raise DataError(
+                f"No unit has min_unit_size={size} rows; the largest has {self.count.max():,}. "
+                "Lower it, or merge more data first."
+            )
+        mean, cross, features = self.mean[kept], self.cross[kept], self.features
+        first, second = np.triu_indices(len(features))
+
+        # A level that only the withheld units have must go with them.
+        nonzero = np.count_nonzero(mean, 0) + np.count_nonzero(cross, 0)[first == second]
+        seen = {part for place in np.flatnonzero(nonzero) for part in features[place].parts}
+        levels = {
+            factor: tuple(label for label in labels if (factor, label) in seen)
+            for factor, labels in self.levels.items()
+        }
+        remaining = set(stored_features(self.formula, levels))
+        columns = np.array([feature in remaining for feature in features])
+        return replace(
+            self,
+            units=self.units[kept],
+            count=self.count[kept],
+            weight=self.weight[kept],
+            log_weight=None if self.log_weight is None else self.log_weight[kept],
+            mean=mean.compress(columns, axis=1),
+            cross=cross.compress(columns[first] & columns[second], axis=1),
+            levels=levels,
+            n_dropped=self.n_dropped + int(self.count[~kept].sum()),
+        )
