@@ -23,3 +23,11 @@ class Moments:
     log_weight: float  # sum of the logarithms of all row weights
     mean: np.ndarray  # (M, c) weighted means
     cross: np.ndarray  # (M, c (c + 1) / 2) centred cross-products, in `np.triu_indices(c)` order
+
+
+def pair_places(columns: np.ndarray, n_stored: int) -> np.ndarray:
+    """Return (k, k) the place in `cross` of each pair of `columns`, or -1 if either is -1."""
+    places = np.full((n_stored + 1, n_stored + 1), -1)
+    first, second = np.triu_indices(n_stored)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    return np.ascontiguousarray(places[np.ix_(columns, columns)])

@@ -1,0 +1,106 @@
+"""The working coordinates of the estimators, and the way back to the user's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mtl_stream.errors import ModelError
+
+# A column is collinear when the columns before it leave this share of its sum of squares.
+_COLLINEAR = 1e-11
+_EXACT_FIT = 1e-14
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Working columns are `([z x y] - centre) @ matrix`: uncorrelated, with unit mean square.
+
+    The matrix is upper triangular, so working z spans the user's z, and the model is the same
+    model. Results therefore do not depend on the units or the origin of any column.
+    """
+
+    centre: np.ndarray  # (k,) zero for the intercept and for the columns before it
+    matrix: np.ndarray  # (k, k)
+    q: int
+    intercept: int  # its place among the k columns, or -1
+
+    @property
+    def y_scale(self) -> float:
+        """Working residuals are the user's times this."""
+        return float(self.matrix[-1, -1])
+
+    @property
+    def jacobian(self) -> np.ndarray:
+        """(k, k) map from working (theta, beta, -1) to the user's."""
+        matrix = self.matrix.copy()
+        if self.intercept >= 0:
+            matrix[self.intercept] -= self.centre @ self.matrix
+        return matrix / self.y_scale
+
+    def theta(self, theta: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        """Return working heterogeneous coefficients (..., q) in the user's terms."""
+        rows = self.jacobian[: self.q]
+        return theta @ rows[:, : self.q].T + rows[:, self.q :] @ np.append(beta, -1.0)
+
+    def beta(self, beta: np.ndarray) -> np.ndarray:
+        """Return working global coefficients (p,) in the user's terms."""
+        return self.jacobian[self.q : -1, self.q :] @ np.append(beta, -1.0)
+
+    def psi(self, psi: np.ndarray) -> np.ndarray:
+        """Return a working covariance of theta (..., q, q) in the user's terms."""
+        block = self.jacobian[: self.q, : self.q]
+        return block @ psi @ block.T
+
+    def covariance(self, covariance: np.ndarray) -> np.ndarray:
+        """Return the working covariance of (alpha_0, ..., alpha_S-1, beta) in the user's terms."""
+        q, jacobian = self.q, self.jacobian[:-1, :-1]
+        n_subgroups = (len(covariance) - len(jacobian)) // q + 1
+        split = n_subgroups * q
+
+        def apply(matrix: np.ndarray) -> np.ndarray:
+            alpha, beta = matrix[:split].reshape(n_subgroups, q, -1), matrix[split:]
+            alpha = jacobian[:q, :q] @ alpha + jacobian[:q, q:] @ beta
+            return np.vstack([alpha.reshape(split, -1), jacobian[q:, q:] @ beta])
+
+        return apply(apply(covariance).T)
+
+    def working_root(self, psi: np.ndarray) -> np.ndarray:
+        """Return L (q, q) such that L L' is the user's `psi` in working coordinates."""
+        scale = np.sqrt(np.where(np.diag(psi) > 0, np.diag(psi), 1.0))
+        root = scale[:, None] * square_root(psi / np.outer(scale, scale))
+        return np.linalg.solve(self.jacobian[: self.q, : self.q], root)
+
+
+def square_root(matrix: np.ndarray) -> np.ndarray:
+    """Return the symmetric root of `matrix`, with negative eigenvalues taken as zero."""
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.sqrt(np.maximum(values, 0.0))) @ vectors.T
+
+
+def whitening(gram: np.ndarray, size: np.ndarray, names: list[str]) -> np.ndarray:
+    """Return the upper triangular T (k, k) with T' gram T = I, or name the collinear columns.
+
+    `size` (k,) is each column's mean square before centring, the scale of its rounding error.
+    """
+    k = len(gram)
+    matrix = np.zeros((k, k))
+    for j in range(k):
+        is_response = j == k - 1
+        if gram[j, j] <= 1e-28 * size[j]:
+            remedy = "There is nothing to explain." if is_response else "Drop it from the formula."
+            raise ModelError(f"{names[j]!r} has the same value in every row used. {remedy}")
+        projection = gram[j, :j] @ matrix[:j, :j]
+        left = gram[j, j] - projection @ projection
+        matrix[:j, j], matrix[j, j] = -matrix[:j, :j] @ projection, 1.0
+        if left <= (_EXACT_FIT if is_response else _COLLINEAR) * gram[j, j]:
+            shares = np.abs(matrix[:j, j]) * np.sqrt(np.diag(gram)[:j] / gram[j, j])
+            others = ", ".join(repr(names[i]) for i in np.flatnonzero(shares > 1e-4))
+            raise ModelError(
+                f"The response {names[j]!r} is an exact function of {others}, so there is no "
+                "noise to estimate. Drop the feature that repeats the response."
+                if is_response
+                else f"The features are collinear: {names[j]!r} is a linear combination of "
+                f"{others}. Drop one of them from the formula."
+            )
+        matrix[:, j] /= np.sqrt(left)
+    return matrix

@@ -1,0 +1,160 @@
+"""One quadratic form a unit: what every estimator works on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mtl_stream.errors import ModelError
+from mtl_stream.mixed.basis import Basis, whitening
+from mtl_stream.mixed.kernels import factor_units, weigh_units
+from mtl_stream.summaries.moments import Moments, pair_places
+
+_BLOCK_VALUES = 1 << 17
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """sigma2 F'WF for F = [z x y], at one value of Psi / sigma2."""
+
+    units: np.ndarray  # (q, k, M) the rows of z, for each unit
+    pooled: np.ndarray  # (p + 1, p + 1) the block of x and y, summed over the units
+    log_det: float  # sum of log det K
+
+    @property
+    def precision(self) -> np.ndarray:
+        """(q, q, M) sigma2 z'Wz: the precision of each unit's estimate of its subgroup's mean."""
+        return self.units[:, : len(self.units)]
+
+    def scores(self, theta: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        """Return (q, M) sigma2 z'W (y - x beta - z theta), for `theta` (q, M) or (q, 1)."""
+        q = len(self.units)
+        offset = np.append(-beta, 1.0) @ self.units[:, q:]
+        return offset - np.einsum("abm,bm->am", self.precision, theta)
+
+    def own_estimates(self, theta: np.ndarray, beta: np.ndarray, ridge: float) -> np.ndarray:
+        """Return (M, q) each unit's least-squares theta, which does not depend on Psi.
+
+        `ridge`, a share of the mean precision, holds it at `theta` where its rows say nothing.
+        """
+        precision = self.precision.transpose(2, 0, 1)
+        scores = self.scores(theta, beta).T[:, :, None]
+        return (
+            theta.T + np.linalg.solve(precision + ridge * precision.mean(axis=0), scores)[:, :, 0]
+        )
+
+
+@dataclass(frozen=True)
+class Forms:
+    """Sums of squares in working coordinates.
+
+    With c = (-theta_i, -beta, 1), the squared residuals of all rows add up to
+    `sum_i |rows[:, :, i] @ c|^2 + c[q:] @ within @ c[q:]`.
+    """
+
+    rows: np.ndarray  # (q, k, M) upper trapezoidal; a row is zero where z has lost rank
+    within: np.ndarray  # (p + 1, p + 1) the part that no unit's theta can explain
+    n_rows: float
+
+    @property
+    def q(self) -> int:
+        return self.rows.shape[0]
+
+    @property
+    def p(self) -> int:
+        return len(self.within) - 1
+
+    @property
+    def n_units(self) -> int:
+        return self.rows.shape[2]
+
+    @cached_property
+    def rank(self) -> np.ndarray:
+        """(M,) the rank of each unit's z."""
+        return np.count_nonzero(np.einsum("aam->am", self.rows[:, : self.q]), axis=0)
+
+    @cached_property
+    def rank_counts(self) -> np.ndarray:
+        """(q + 1,) the number of units of each rank."""
+        return np.bincount(self.rank, minlength=self.q + 1).astype(float)
+
+    @cached_property
+    def within_rows(self) -> float:
+        """The degrees of freedom of `within`."""
+        return self.n_rows - float(self.rank.sum())
+
+    def within_beta(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Estimate beta with a free theta for each unit.
+
+        Only directions with more than `share` of their variation within units are estimated.
+        Returns the estimate (p,), zero in the other directions, and those directions (p, r).
+        """
+        values, vectors = np.linalg.eigh(self.within[:-1, :-1])
+        seen = values > share * self.n_rows
+        beta = vectors[:, seen] @ (self.within[-1, :-1] @ vectors[:, seen] / values[seen])
+        return beta, vectors[:, ~seen]
+
+    @cached_property
+    def within_variance(self) -> float | None:
+        """The residual variance with a free theta for each unit, if rows are left to tell."""
+        beta, unseen = self.within_beta(1e-10)
+        dof = self.within_rows - self.p + unseen.shape[1]
+        return float(self.within[-1] @ np.append(-beta, 1.0)) / dof if dof > 2 else None
+
+    def weigh(self, factor: np.ndarray, out: np.ndarray | None = None) -> Weighted:
+        """Apply W for Psi / sigma2 = factor factor'. `out` (q, k, M) is a buffer to reuse."""
+        units = np.empty_like(self.rows) if out is None else out
+        pooled = np.zeros_like(self.within)
+        log_det = weigh_units(self.rows, np.array(factor, order="C"), units, pooled)
+        return Weighted(units, pooled + self.within, log_det)
+
+    def blocks(self) -> Iterator[slice]:
+        """Split the units into runs whose temporaries stay in the processor's cache."""
+        step = max(256, _BLOCK_VALUES // (self.q * self.rows.shape[1]))
+        return (slice(start, start + step) for start in range(0, self.n_units, step))
+
+    def take(self, units: np.ndarray) -> "Forms":
+        """Return the forms of some units. They keep all that is known from within the others."""
+        part = replace(self, rows=np.ascontiguousarray(self.rows[:, :, units]))
+        return replace(part, n_rows=self.within_rows + float(part.rank.sum()))
+
+    def substitute(self, change: np.ndarray) -> "Forms":
+        """Return the forms for the columns `[x y] @ change`, with `change` (p + 1, p' + 1)."""
+        q = self.q
+        rows = np.concatenate([self.rows[:, :q], change.T @ self.rows[:, q:]], axis=1)
+        return Forms(rows, change.T @ self.within @ change, self.n_rows)
+
+
+def build_forms(moments: Moments, basis: Basis | None = None) -> tuple[Forms, Basis]:
+    """Factor each unit's moments, in a given basis or in the one that whitens them."""
+    columns, q = moments.columns, len(moments.heterogeneous)
+    k, n_units, n_rows = len(columns), len(moments.count), float(moments.count.sum())
+    intercept = int(np.argmin(columns)) if columns.min() < 0 else -1
+
+    mean = np.ones((k, n_units))
+    mean[columns >= 0] = moments.mean.T[columns[columns >= 0]]
+    grand = mean @ moments.weight / moments.weight.sum()
+    centre = np.where(np.arange(k) > intercept, grand, 0.0) if intercept >= 0 else np.zeros(k)
+    mean -= (centre if basis is None else basis.centre)[:, None]
+
+    rows, within = np.zeros((q, k, n_units)), np.zeros((k, k))
+    cross = np.require(moments.cross, np.float64, "CW")
+    weight = np.require(moments.weight, np.float64, "CW")
+    factor_units(cross, pair_places(columns, moments.mean.shape[1]), mean, weight, rows, within)
+    within += np.triu(within, 1).T
+
+    if basis is None:
+        names = [*moments.heterogeneous, *moments.common, moments.response]
+        if n_rows < k:
+            raise ModelError(
+                f"{n_rows:.0f} rows cannot fit {k - 1} coefficients and a variance. "
+                "Use more rows or fewer terms."
+            )
+        gram = within + sum(row @ row.T for row in rows)
+        size = grand**2 * weight.sum()
+        basis = Basis(centre, whitening(gram / n_rows, size / n_rows, names), q, intercept)
+    for row in rows:
+        row[...] = basis.matrix.T @ row
+    tail = basis.matrix[q:, q:]
+    return Forms(rows, tail.T @ within[q:, q:] @ tail, n_rows), basis
