@@ -1,0 +1,111 @@
+"""The published method: fuse all pairs of units, and choose lambda by the modified BIC."""
+
+from dataclasses import replace
+
+import numpy as np
+import psutil
+
+from mtl_stream.errors import LimitError
+from mtl_stream.fusion.admm import MAX_ITERATIONS, TOLERANCE, Fusion, Problem, Solver, pair_bytes
+from mtl_stream.fusion.grouping import Candidates, Grouping, Path
+from mtl_stream.fusion.penalties import Penalty
+from mtl_stream.fusion.search import Limits
+from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixed.gls import ConfoundedError, indicator
+from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
+
+
+def check_memory(n_units: int, q: int) -> None:
+    needed, free = pair_bytes(n_units, q), psutil.virtual_memory().available
+    if needed > free:
+        raise LimitError(
+            f"method='paper' keeps every pair of the {n_units:,} units, which needs "
+            f"{needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Use method='refined', "
+            "which does not."
+        )
+
+
+def unit_problem(forms: Forms, basis: Basis, pooled: MixedFit) -> Problem:
+    """Return the loss of equation (8), with W from the one-subgroup fit `pooled`.
+
+    Its theta is the working one scaled to the user's units, so distances are the user's.
+    """
+    q, weighted = forms.q, forms.weigh(pooled.factor)
+    beta, unseen = forms.within_beta(1e-8)
+    beta += unseen @ (pooled.gls.beta @ unseen)
+    start = weighted.own_estimates(pooled.gls.alpha.T, beta, ridge=1e-10)
+
+    scale = basis.jacobian[:q, :q]
+    back, total = np.linalg.inv(scale), pooled.sigma2 * forms.n_rows
+    units = back.T @ weighted.units.transpose(2, 0, 1) / total
+    units[:, :, :q] = units[:, :, :q] @ back
+    return Problem(units, weighted.pooled / total, np.ones(forms.n_units), start @ scale.T)
+
+
+def modified_bic(forms: Forms, fitted: MixedFit) -> float:
+    """Return -2 loglik + C_N log(N) (p + S q), with C_N = log log (p + S q).
+
+    With the variance components known, the first term is the weighted RSS plus a constant.
+    Below p + S q = 5, where log log is no longer a fair price, C_N stays at its value there.
+    """
+    size = fitted.gls.alpha.size + forms.p
+    return fitted.full_deviance + np.log(np.log(max(size, 5))) * np.log(forms.n_rows) * size
+
+
+def fuse_all_pairs(
+    forms: Forms, basis: Basis, known: Known, penalty: Penalty, limits: Limits, lam: float | None
+) -> Candidates:
+    """Return the path's best grouping for each number of subgroups."""
+    n_units, q = forms.n_units, forms.q
+    check_memory(n_units, q)
+    pooled = fit_mixed(forms, np.ones((1, n_units)), known)
+    solver = Solver(unit_problem(forms, basis, pooled), penalty)
+    if lam is not None:
+        steps = [solver.solve(lam)]
+    else:
+        most = limits.most if limits.fewest == limits.most else n_units // 2
+        steps = solver.path(
+            ratio=0.9, most=most, tolerance=TOLERANCE, max_iterations=MAX_ITERATIONS
+        )
+        if limits.fewest == limits.most:
+            _bisect(solver, steps, most)
+
+    scores: dict[bytes, float] = {}
+    groupings: dict[int, Grouping] = {}
+    criterion: dict[int, float] = {}
+    factor = pooled.factor
+    for step in steps:
+        key, size = step.labels.tobytes(), step.n_subgroups
+        if key not in scores:
+            scores[key] = np.inf
+            if size > limits.most or np.bincount(step.labels).min() < limits.min_size:
+                continue
+            try:
+                fitted = fit_mixed(
+                    forms, indicator(step.labels, size), known, start=factor, tolerance=1e-3
+                )
+            except ConfoundedError:
+                continue
+            scores[key] = modified_bic(forms, fitted)
+        best = criterion.get(size, np.inf)
+        if size >= limits.fewest and (
+            scores[key] < best or (scores[key] == best < np.inf and step.converged)
+        ):
+            unconverged = "" if step.converged else f"ADMM at lam={step.lam:.4g}"
+            groupings[size], criterion[size] = Grouping(step.labels, None, unconverged), scores[key]
+
+    back = np.linalg.inv(basis.jacobian[:q, :q])
+    working = [replace(step, theta=step.theta @ back.T) for step in steps]
+    along_path = [scores[step.labels.tobytes()] for step in steps]
+    return Candidates(groupings, criterion, Path.of(working, along_path, n_units, q))
+
+
+def _bisect(solver: Solver, steps: list[Fusion], wanted: int) -> None:
+    """Add lambdas to `steps` where the path has jumped over `wanted` subgroups."""
+    for _ in range(25):
+        sizes = np.array([step.n_subgroups for step in steps])
+        if wanted in sizes or sizes.max() < wanted:
+            return
+        place = int(np.argmax(sizes > wanted))
+        steps.insert(place, solver.solve(float(np.sqrt(steps[place - 1].lam * steps[place].lam))))

@@ -1,0 +1,73 @@
+"""Check what the user gives as known: labels, Psi and sigma2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import ModelError
+from mtl_stream.fusion.estimate import Evidence
+from mtl_stream.mixed.reml import Known
+
+
+def by_unit(mapping: Any, units: pd.Index, option: str) -> pd.Series:
+    """Return the value that a mapping or Series gives to each of `units`."""
+    if not isinstance(mapping, Mapping | pd.Series):
+        raise ModelError(
+            f"{option} must map each unit's id to its value, as a dict or a pandas Series does. "
+            f"A {type(mapping).__name__} has no ids."
+        )
+    series = pd.Series(mapping)
+    if series.index.has_duplicates:
+        pairs = series[
+            ~pd.DataFrame({"id": list(series.index), "value": series.array}).duplicated().to_numpy()
+        ]
+        if pairs.index.has_duplicates:
+            twice = pairs.index[pairs.index.duplicated()].tolist()[0]
+            raise ModelError(f"{option} gives unit {twice!r} two different values. Give it one.")
+        series = pairs
+    places = series.index.get_indexer(units) if series.index.nlevels == units.nlevels else None
+    lacking = (
+        np.ones(len(units), bool) if places is None else np.append(series.isna(), True)[places]
+    )
+    if lacking.any():
+        raise ModelError(
+            f"{option} has no value for unit {units[lacking].tolist()[0]!r} ({lacking.sum():,} "
+            f"units lack one); its own ids look like {series.index[:1].tolist()}. Give every unit "
+            "a value, under an id of the same type."
+        )
+    return series.iloc[places]
+
+
+def subgroup_codes(labels: Any, units: pd.Index) -> np.ndarray:
+    """Return (M,) the user's subgroups as numbers from 0."""
+    return pd.factorize(by_unit(labels, units, "labels"))[0]
+
+
+def known_components(evidence: Evidence, psi: Any, sigma2: float | None) -> Known:
+    """Return the user's `psi` and `sigma2` in working coordinates."""
+    if sigma2 is not None and not 0 < sigma2 < np.inf:
+        raise ModelError(f"sigma2 is a variance and must be positive, not {sigma2!r}.")
+    basis = evidence.basis
+    root = None if psi is None else basis.working_root(_psi(psi, evidence.terms[: basis.q]))
+    return Known(root, sigma2 and float(sigma2 * basis.y_scale**2))
+
+
+def _psi(psi: Any, terms: tuple[str, ...]) -> np.ndarray:
+    if isinstance(psi, pd.DataFrame) and not isinstance(psi.columns, pd.RangeIndex):
+        if set(psi.index) != set(terms) or set(psi.columns) != set(terms):
+            raise ModelError(f"psi must have a row and a column for each of {list(terms)}.")
+        psi = psi.loc[list(terms), list(terms)]
+    matrix = np.asarray(psi, float)
+    if matrix.ndim == 0:
+        matrix = matrix * np.eye(len(terms))
+    if matrix.shape != (len(terms),) * 2:
+        raise ModelError(
+            f"psi needs a row and a column for each of {list(terms)}, not the shape {matrix.shape}."
+        )
+    scale = np.sqrt(np.abs(np.diag(matrix))) + 1e-150
+    scaled = matrix / np.outer(scale, scale)
+    if not np.allclose(scaled, scaled.T) or np.linalg.eigvalsh(scaled)[0] < -1e-8:
+        raise ModelError("psi is a covariance, and must be symmetric and positive semi-definite.")
+    return matrix

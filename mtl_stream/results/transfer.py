@@ -1,0 +1,119 @@
+"""Carrying a fit over to rows that it has not seen: new units, and held-out scores."""
+
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import DataError, ModelError, suggest
+from mtl_stream.formula.design import Design
+from mtl_stream.fusion.solution import Solution, Units
+from mtl_stream.mixed.forms import Forms, build_forms
+from mtl_stream.mixed.gls import dense
+from mtl_stream.mixed.scoring import predictive_score
+from mtl_stream.summaries.moments import Moments, pair_places
+from mtl_stream.summaries.summaries import Summaries
+
+if TYPE_CHECKING:
+    from mtl_stream.results.fit import Fit
+
+
+def aligned_moments(summaries: Summaries, design: Design) -> Moments:
+    """Return the moments of other rows in the columns of `design`."""
+    for factor, known in design.levels.items():
+        if unseen := sorted(set(summaries.levels.get(factor, ())) - set(known)):
+            raise DataError(
+                f"{factor.name} has the category {unseen[0]!r}, which the model has not seen. "
+                f"{suggest(unseen[0], known)} Otherwise leave those rows out, or refit."
+            )
+    moments = replace(summaries, levels={**summaries.levels, **design.levels}).moments(
+        design.formula
+    )
+    # A level that these rows lack is a column of zeros.
+    places = {feature.key: place for place, feature in enumerate(summaries.features)}
+    taken = np.array(
+        [*(places.get(feature.key, -1) for feature in design.features), len(places) - 1]
+    )
+    pairs = pair_places(taken, len(places))[np.triu_indices(len(taken))]
+    return replace(
+        moments,
+        columns=np.where(moments.columns < 0, -1, np.arange(len(taken))),
+        mean=summaries.mean[:, taken] * (taken >= 0),
+        cross=summaries.cross[:, pairs] * (pairs >= 0),
+    )
+
+
+def _summaries(fit: "Fit", data: Any, options: dict[str, Any]) -> Summaries:
+    if isinstance(data, Summaries):
+        return data
+    from mtl_stream.streaming.summarize import summarize
+
+    return summarize(data, fit.formula, **{"weights": fit.design.weights} | options)
+
+
+def with_units(fit: "Fit", data: Any, options: dict[str, Any]) -> "Fit":
+    summaries = _summaries(fit, data, options)
+    if (known := summaries.units.isin(fit.units)).any():
+        raise DataError(
+            f"Unit {summaries.units[known].tolist()[0]!r} is in the fit already. To add rows to "
+            "a unit, merge the summaries and fuse again."
+        )
+    forms, _ = build_forms(aligned_moments(summaries, fit.design), fit.solution.basis)
+    old = replace(fit.solution.units, probabilities=fit.membership.to_numpy())
+    new = fit.solution.place(forms)
+    joined = {
+        field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
+        for field in fields(Units)
+    }
+    # The new units took no part in the estimates, so they lend nothing.
+    joined["information"][fit.n_units :] = 0.0
+    return replace(
+        fit,
+        solution=replace(fit.solution, units=Units(**joined)),
+        units=fit.units.append(summaries.units),
+        count=np.append(fit.count, summaries.count),
+    )
+
+
+def donors(fit: "Fit", place: int) -> pd.Series:
+    units = fit.solution.units
+    membership = units.membership(fit.n_subgroups)
+    lent = dense(membership[:, [place]])[:, 0] / np.maximum(membership @ units.information, 1e-300)
+    shares = pd.Series(lent @ membership * units.information, fit.units, name="share")
+    shares = shares[np.arange(fit.n_units) != place]
+    shares = shares[shares > 1e-6 * shares.max()]
+    return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
+
+
+def held_out(solution: Solution, places: np.ndarray, forms: Forms) -> tuple[float, float]:
+    """Return the log density and the squared error of other rows, in working coordinates.
+
+    `places` (m,) is the position of each of their units in the fit, or -1 for a new unit.
+    """
+    population, units, seen = solution.population, solution.units, places >= 0
+    membership = dense(units.membership(len(population.alpha))[:, places]).T
+    membership = np.where(seen[:, None], membership, population.share)
+    centre = membership @ population.alpha
+    theta = np.where(seen[:, None], units.theta[places], centre)
+    borrowed = np.where(seen[:, None, None], units.borrowed[places], np.eye(forms.q))
+    means = theta[:, None] + (population.alpha - centre[:, None]) @ borrowed.mT
+    return predictive_score(
+        forms, population.beta, population.sigma2, membership, means, borrowed @ population.psi
+    )
+
+
+def score(fit: "Fit", data: Any, options: dict[str, Any]) -> pd.Series:
+    if fit.family != "gaussian":
+        raise ModelError("score needs a Gaussian fit. For other families, score fit.predict(data).")
+    summaries, basis = _summaries(fit, data, options), fit.solution.basis
+    moments = aligned_moments(summaries, fit.design)
+    forms, _ = build_forms(moments, basis)
+    density, squares = held_out(fit.solution, fit.units.get_indexer(summaries.units), forms)
+    return pd.Series(
+        {
+            "rmse": np.sqrt(squares / moments.weight.sum()) / basis.y_scale,
+            "log_density": (density + moments.log_weight / 2) / forms.n_rows
+            + np.log(basis.y_scale),
+        }
+    )
