@@ -1,0 +1,30 @@
+"""The distributions of a response, each with its canonical link."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit
+
+
+@dataclass(frozen=True)
+class Family:
+    code: int  # what the kernels know it by
+    inverse_link: Callable[[np.ndarray], np.ndarray]
+    mean: Callable[[np.ndarray, np.ndarray], np.ndarray]  # where eta is normal with a variance
+
+
+def _logistic_mean(eta: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Integrate by Gauss-Hermite quadrature, since there is no closed form."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(15)
+    deviation, total = np.sqrt(variance), np.zeros(np.shape(eta))
+    for node, weight in zip(nodes, weights / weights.sum(), strict=True):
+        total += weight * expit(eta + node * deviation)
+    return total
+
+
+FAMILIES = {
+    "gaussian": Family(0, lambda eta: eta, lambda eta, variance: eta),
+    "binomial": Family(1, expit, _logistic_mean),
+    "poisson": Family(2, np.exp, lambda eta, variance: np.exp(eta + variance / 2)),
+}
