@@ -1,6 +1,8 @@
 """Minimise a sum of quadratic forms plus a penalty on every pair of units."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +50,7 @@ class Fusion:
 
 def pair_bytes(n_units: int, q: int) -> int:
     """Return the memory that the solver needs for its pairs."""
-    return n_units * (n_units - 1) // 2 * (8 * q + 1)
+    return n_units // 2 * n_units * (8 * q + 1)
 
 
 class Solver:
@@ -111,15 +113,18 @@ class Solver:
         convex one has a single minimum, so there the step must vanish as well.
         """
         n, q = self.problem.start.shape
-        theta = np.array(self.problem.start.T, order="C")
-        dual, fused = np.zeros((q, n * (n - 1) // 2)), np.zeros(n * (n - 1) // 2, bool)
-        bound = tolerance * max(lam / self.rho, 1e-6 * self.radius) ** 2
-        rule = np.array(self.penalty.shrinkage(lam, self.rho), float)
-        tolerances = np.array([bound, bound / n if self.convex else np.inf])
+        theta = np.ascontiguousarray(np.tile(self.problem.start.T, 2))
+        dual, fused = np.zeros((n // 2, q, n)), np.zeros((n // 2, n), bool)
+        bound = float(tolerance * max(lam / self.rho, 1e-6 * self.radius) ** 2)
+        rule: Any = tuple(map(float, self.penalty.shrinkage(lam, self.rho)))
+        size, tolerances = (
+            np.tile(self.problem.size, 2),
+            (bound, bound / n if self.convex else np.inf),
+        )
         base, inverse, gather, scatter = self._step
         iterations = iterate(
             theta,
-            self.problem.size,
+            size,
             base,
             inverse,
             gather,
@@ -133,20 +138,20 @@ class Solver:
         root = np.arange(n)
         components(fused, root)
         labels = (np.cumsum(root == np.arange(n)) - 1)[root]
-        return Fusion(lam, theta.T, labels, abs(iterations), iterations > 0)
+        return Fusion(lam, theta[:, :n].T, labels, abs(iterations), iterations > 0)
 
     def path(
-        self, *, ratio: float, most: int, tolerance: float, max_iterations: int
-    ) -> list[Fusion]:
-        """Solve from one subgroup to more than `most`, each lambda `ratio` times the last."""
+        self, ratio: float, *, tolerance: float = TOLERANCE, max_iterations: int = MAX_ITERATIONS
+    ) -> Iterator[Fusion]:
+        """Yield solutions from one subgroup to all units apart, each lambda `ratio` of the last."""
 
         def solve(lam: float) -> Fusion:
             return self.solve(lam, tolerance=tolerance, max_iterations=max_iterations)
 
-        path = [solve(self.largest_lam())]
-        while path[0].n_subgroups > 1 and len(path) < 60:
-            path.insert(0, solve(path[0].lam / ratio))
-        most = min(most, len(self.problem.size) - 1)
-        while path[-1].n_subgroups <= most and path[-1].lam > 1e-6 * path[0].lam:
-            path.append(solve(path[-1].lam * ratio))
-        return path
+        steps = [solve(self.largest_lam())]
+        while steps[-1].n_subgroups > 1 and len(steps) < 60:
+            steps.append(solve(steps[-1].lam / ratio))
+        yield from reversed(steps)
+        step = steps[0]
+        while step.n_subgroups < len(step.labels) and step.lam > 1e-6 * steps[0].lam:
+            yield (step := solve(step.lam * ratio))

@@ -1,12 +1,13 @@
 """The published method: fuse all pairs of units, and choose lambda by the modified BIC."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import psutil
 
 from mtl_stream.errors import LimitError
-from mtl_stream.fusion.admm import MAX_ITERATIONS, TOLERANCE, Fusion, Problem, Solver, pair_bytes
+from mtl_stream.fusion.admm import Fusion, Problem, Solver, pair_bytes
 from mtl_stream.fusion.grouping import Candidates, Grouping, Path
 from mtl_stream.fusion.penalties import Penalty
 from mtl_stream.fusion.search import Limits
@@ -61,44 +62,39 @@ def fuse_all_pairs(
     check_memory(n_units, q)
     pooled = fit_mixed(forms, np.ones((1, n_units)), known)
     solver = Solver(unit_problem(forms, basis, pooled), penalty)
-    if lam is not None:
-        steps = [solver.solve(lam)]
-    else:
-        most = limits.most if limits.fewest == limits.most else n_units // 2
-        steps = solver.path(
-            ratio=0.9, most=most, tolerance=TOLERANCE, max_iterations=MAX_ITERATIONS
-        )
-        if limits.fewest == limits.most:
-            _bisect(solver, steps, most)
-
+    steps: list[Fusion] = []
     scores: dict[bytes, float] = {}
-    groupings: dict[int, Grouping] = {}
-    criterion: dict[int, float] = {}
-    factor = pooled.factor
-    for step in steps:
+
+    def score(step: Fusion) -> float:
         key, size = step.labels.tobytes(), step.n_subgroups
         if key not in scores:
             scores[key] = np.inf
-            if size > limits.most or np.bincount(step.labels).min() < limits.min_size:
-                continue
-            try:
-                fitted = fit_mixed(
-                    forms, indicator(step.labels, size), known, start=factor, tolerance=1e-3
-                )
-            except ConfoundedError:
-                continue
-            scores[key] = modified_bic(forms, fitted)
-        best = criterion.get(size, np.inf)
-        if size >= limits.fewest and (
-            scores[key] < best or (scores[key] == best < np.inf and step.converged)
-        ):
+            if size <= limits.most and np.bincount(step.labels).min() >= limits.min_size:
+                with suppress(ConfoundedError):
+                    fitted = fit_mixed(forms, indicator(step.labels, size), known, tolerance=1e-3)
+                    scores[key] = modified_bic(forms, fitted)
+        return scores[key]
+
+    for step in solver.path(0.9) if lam is None else [solver.solve(lam)]:
+        steps.append(step)
+        # The rest of the path, which shatters the subgroups, is the slowest and is never chosen.
+        enough = min(3 * min(steps, key=score).n_subgroups + 20, n_units // 2)
+        if step.n_subgroups > min(max(enough, limits.fewest), limits.most):
+            break
+    if limits.fewest == limits.most:
+        _bisect(solver, steps, limits.most)
+
+    groupings: dict[int, Grouping] = {}
+    criterion: dict[int, float] = {}
+    for step in sorted(steps, key=lambda step: (score(step), not step.converged)):
+        size = step.n_subgroups
+        if size >= limits.fewest and size not in groupings and score(step) < np.inf:
             unconverged = "" if step.converged else f"ADMM at lam={step.lam:.4g}"
-            groupings[size], criterion[size] = Grouping(step.labels, None, unconverged), scores[key]
+            groupings[size], criterion[size] = Grouping(step.labels, None, unconverged), score(step)
 
     back = np.linalg.inv(basis.jacobian[:q, :q])
     working = [replace(step, theta=step.theta @ back.T) for step in steps]
-    along_path = [scores[step.labels.tobytes()] for step in steps]
-    return Candidates(groupings, criterion, Path.of(working, along_path, n_units, q))
+    return Candidates(groupings, criterion, Path.of(working, [*map(score, steps)], n_units, q))
 
 
 def _bisect(solver: Solver, steps: list[Fusion], wanted: int) -> None:

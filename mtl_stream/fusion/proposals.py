@@ -89,10 +89,12 @@ def fuse_nodes(
     solver = Solver(
         Problem(1e-3 * size[:, None, None] * forms, np.zeros((1, 1)), size, means), penalty
     )
-    if lam is None:
-        steps = solver.path(ratio=0.8, most=most, tolerance=1e-3, max_iterations=300)
-    else:
-        steps = [solver.solve(lam)]
+    steps = []
+    rough = solver.path(0.8, tolerance=1e-3, max_iterations=300)
+    for step in rough if lam is None else [solver.solve(lam)]:
+        steps.append(step)
+        if step.n_subgroups > most:
+            break
     back = np.linalg.inv(root)
     return NodePath([replace(step, theta=centre + step.theta @ back) for step in steps], node)
 
