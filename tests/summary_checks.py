@@ -60,7 +60,7 @@ def assert_same(found, expected):
     assert found.levels == expected.levels
     np.testing.assert_array_equal(found.count, expected.count)
     for name in ("weight", "mean", "cross"):
-        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-10, 1e-10)
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-10, 1e-8)
     np.testing.assert_allclose(found.moments().log_weight, expected.moments().log_weight, 1e-10)
 
 

@@ -1,0 +1,127 @@
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from summary_checks import FORMULA, Blocks, assert_same, sales, write_zarr
+
+import mtl_stream as mtl
+
+distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+class Fatal(Blocks):
+    """Rows whose reader logs each part, and is killed once in the middle of part `victim`."""
+
+    def __init__(self, folder, victim):
+        super().__init__(sales(), 90)
+        self.folder, self.victim = Path(folder), victim
+
+    def fingerprint(self):
+        return "sales"
+
+    def parts(self, columns, **options):
+        parts = super().parts(columns, **options)
+        return [partial(self.watch, number, part) for number, part in enumerate(parts)]
+
+    def watch(self, number, part):
+        with open(self.folder / "log", "a") as log:
+            print(number, os.getpid(), file=log)
+        for block in part():
+            yield block
+            if number == self.victim and not (self.folder / "killed").exists():
+                (self.folder / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def log(self):
+        return [
+            tuple(map(int, line.split())) for line in (self.folder / "log").read_text().splitlines()
+        ]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two worker processes on loopback that start with no compiled kernel."""
+    cache = tmp_path_factory.mktemp("numba")
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        local_directory=tmp_path_factory.mktemp("workers"),
+        env={"NUMBA_CACHE_DIR": str(cache)},
+    ) as running:
+        yield running
+    assert list(cache.rglob("kernels.add_rows*"))
+
+
+def test_workers_give_the_local_result_even_if_one_is_killed(cluster, tmp_path):
+    source, calls = Fatal(tmp_path, victim=5), []
+    store = write_zarr(many := sales(400_000), tmp_path, 50_000)
+    with distributed.Client(cluster):
+        cold = mtl.summarize(store, FORMULA, weights="w")
+        found = mtl.summarize(
+            source, FORMULA, weights="w", progress=lambda *call: calls.append(call)
+        )
+    assert_same(cold, mtl.summarize(many, FORMULA, weights="w"))
+    assert_same(found, mtl.summarize(sales(), FORMULA, weights="w"))
+    numbers, readers = zip(*source.log(), strict=True)
+    assert numbers.count(5) >= 2
+    assert os.getpid() not in readers
+    assert calls[-1] == (8, 8)
+
+
+def test_an_address_a_checkpoint_and_an_error_from_a_worker(cluster, tmp_path):
+    path, address = write_zarr(sales(), tmp_path, 1000), cluster.scheduler_address
+    found = mtl.summarize(path, FORMULA, scheduler=address, checkpoint=tmp_path / "c")
+    assert_same(found, mtl.summarize(sales(), FORMULA))
+    with pytest.raises(mtl.DataError, match=r"'log\(day\)' has an infinite"):
+        mtl.summarize(path, "y ~ log(day) + (1 | store)", scheduler=address, progress=max)
+
+
+def test_a_killed_pass_resumes(tmp_path):
+    path, checkpoint = tmp_path, tmp_path / "checkpoint"
+    script = (
+        "import sys; from test_cluster import *; "
+        "mtl.summarize(Fatal(sys.argv[1], 9), FORMULA, checkpoint=sys.argv[2], threads=1)"
+    )
+    command = [sys.executable, "-c", script, path, checkpoint]
+    assert (
+        subprocess.run(command, cwd=Path(__file__).parent, check=False).returncode
+        == -signal.SIGKILL
+    )
+    source = Fatal(path, victim=None)
+    finished = {number for number, _ in source.log()} - {9}
+    assert len(finished) >= 2
+    damaged = finished.pop()
+    (checkpoint / f"part-{damaged}-of-16/mean/c/0/0").unlink()
+
+    with pytest.raises(mtl.StoreError, match="The model changed"):
+        mtl.summarize(source, FORMULA, where="day > 1", checkpoint=checkpoint)
+    resumed = mtl.summarize(source, FORMULA, checkpoint=checkpoint, threads=2)
+    assert_same(resumed, mtl.summarize(sales(), FORMULA))
+    assert {number for number, pid in source.log() if pid == os.getpid()} == set(
+        range(16)
+    ) - finished
+    assert not checkpoint.exists()
+
+
+def test_a_checkpoint_notices_new_data_and_keeps_to_its_own_folder(tmp_path):
+    frame, checkpoint = sales(), tmp_path / "checkpoint"
+    frame.assign(price=0.0).to_parquet(tmp_path / "rows.parquet")
+    with pytest.raises(mtl.DataError, match="infinite"):
+        mtl.summarize(tmp_path / "rows.parquet", FORMULA, checkpoint=checkpoint)
+    frame.to_parquet(tmp_path / "rows.parquet")
+    for data, path, message in [
+        (tmp_path / "rows.parquet", checkpoint, "The data changed"),
+        (tmp_path / "rows.parquet", tmp_path, "is not a checkpoint"),
+        (Blocks(frame), checkpoint, "needs data given by path"),
+    ]:
+        with pytest.raises(mtl.StoreError, match=message):
+            mtl.summarize(data, FORMULA, checkpoint=path)
