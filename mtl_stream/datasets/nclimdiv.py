@@ -8,7 +8,7 @@ import pandas as pd
 
 from mtl_stream.errors import DataError
 from mtl_stream.sources import open_source
-from mtl_stream.sources.base import Coded, as_text
+from mtl_stream.sources.base import as_coded
 
 # Column: the part of NOAA's file name, the element code, and the value that means missing.
 _ELEMENTS = {
@@ -57,10 +57,9 @@ def _read_table(path: pathlib.Path) -> pd.DataFrame:
     frames = []
     for part in open_source(path).parts([*_KEYS, *_ELEMENTS], ids=["division"], n_parts=1):
         for block in part():
-            division = as_text(block["division"])
-            assert isinstance(division, Coded)
+            division = as_coded(block["division"])
             # A spreadsheet drops the leading zero of the four-digit code.
-            codes = np.array([*(code.zfill(4) for code in division.values), None])
+            codes = np.array([*(str(code).zfill(4) for code in division.values), None])
             frames.append(pd.DataFrame({**block, "division": codes[division.codes]}))
     if not frames:
         raise DataError(f"{path} has no rows.")

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from mtl_stream.sources.arrays import Care
+
 _FEW_CHANGES = 16  # a chunk without one then has a chance of about exp(-16)
 _LONG_RUN = 32
 
@@ -34,22 +36,25 @@ def _is_first_of_equal_units(array: Any, fill: Any, rows: int) -> bool:
 
 
 def held_fill_value(
-    array: Any, index: tuple[int, ...], fill: Any, *, is_id: bool
+    array: Any, index: tuple[int, ...], fill: Any, care: Care
 ) -> tuple[bool, range]:
     """Judge the absent chunk at `index`. The verdict holds for the run of chunks returned."""
     (before, low), (after, high) = (_neighbours(array, index, fill, step) for step in (-1, 1))
     sides, run = [side for side in (before, after) if side is not None], range(low + 1, high)
     if not sides:  # a constant column, or a constant patch of a grid
-        return not is_id or array.size <= 1, run
+        return care != "id" or array.ndim > 1, run
     # How far the fill value runs on into each neighbour.
     runs = [int(np.argmax((side != fill).reshape(len(side), -1).any(axis=1))) for side in sides]
-    if is_id and array.ndim == 1:
-        if min(runs) > 1:
-            return True, run
-        numbered = before is None and array.dtype.kind in "iuf"
-        return numbered and _is_first_of_equal_units(array, fill, high * array.chunks[0]), run
-    if any(n * side[0:1].size >= _LONG_RUN for n, side in zip(runs, sides, strict=True)):
+    numbered = before is None and array.ndim == 1 and array.dtype.kind in "iuf"
+    if numbered and _is_first_of_equal_units(array, fill, high * array.chunks[0]):
         return True, run
-    plausible = any(np.any(side == fill) or np.all(side == 1) for side in sides)
-    steady = any(np.sum(side[1:] != side[:-1]) <= _FEW_CHANGES for side in sides)
-    return plausible and steady, run
+    if care == "id":
+        return min(runs) > 1, run
+    if min(n * side[:1].size for n, side in zip(runs, sides, strict=True)) >= _LONG_RUN:
+        return True, run
+    ends = [np.asarray(array[(place,) * array.ndim]) for place in (0, -1)]
+    indicator = all(np.isin(values, (0, 1)).all() for values in (*sides, *ends))
+    if care == "feature":
+        return indicator or any(np.any(side == fill) for side in sides), run
+    changes = (side[1:] != side[:-1] if indicator else side != fill for side in sides)
+    return any(np.sum(changed) <= min(_FEW_CHANGES, changed.size // 8) for changed in changes), run

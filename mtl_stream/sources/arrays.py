@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from dask.delayed import Delayed
@@ -21,6 +21,7 @@ from mtl_stream.sources.base import (
     Block,
     Coded,
     Column,
+    Numerals,
     Part,
     Role,
     Source,
@@ -29,12 +30,16 @@ from mtl_stream.sources.base import (
     roles_of,
     split,
 )
+from mtl_stream.sources.cells import CellError, numbers_of
 from mtl_stream.sources.cf import decode
 
 MAX_FEATURE_ARRAY_WIDTH = 256
 _MAX_BLOCK_ROWS = 4 * BLOCK_ROWS
 
 Region: TypeAlias = tuple[slice, ...]
+
+# How much evidence it takes to read an absent chunk as the fill value.
+Care: TypeAlias = Literal["id", "response", "feature"]
 
 # Gives a region's stored values. Any that may be lost are masked, and its `doubt` says why.
 Reader: TypeAlias = Callable[[Region], np.ndarray]
@@ -49,14 +54,34 @@ class Variable(ABC):
     shape: tuple[int, ...]
     chunks: tuple[int, ...] | None  # None where any region is cheap to read
     attrs: Mapping[str, Any]  # CF attributes that are still to be applied
+    levels: "Variable | None" = field(default=None, kw_only=True)  # what its codes stand for
 
     @abstractmethod
-    def reader(self, role: Role) -> Reader:
+    def reader(self, care: Care) -> Reader:
         """Return a function that reads regions, for one thread."""
 
     def decode(self, stored: np.ndarray, role: Role) -> Column:
         """Return the column for flat stored values."""
-        return decode(stored, self.attrs, self.name, role)
+        if self.levels is None:
+            column = decode(stored, self.attrs, self.name, role)
+        else:
+            column = Coded(stored, self._levels)
+        if not self.attrs.get("numerals") or role == "id" or not isinstance(column, Coded):
+            return column
+        if role == "copy":
+            return Numerals(column.codes, column.values)
+        try:
+            return numbers_of(column.values)[column.codes]
+        except CellError as error:
+            raise DataError(
+                f"Column {self.name!r} holds numbers and {error}. Mend it and convert it again, "
+                f"or use factor({self.name}) if it is a category."
+            ) from None
+
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        assert self.levels is not None
+        return self.levels.whole()
 
     def whole(self) -> np.ndarray:
         """Return all the values, decoded and flat."""
@@ -73,7 +98,7 @@ class Variable(ABC):
 class Counting(Variable):
     """The places 0, 1, 2 ... along a dimension that has no coordinate."""
 
-    def reader(self, role: Role) -> Reader:
+    def reader(self, care: Care) -> Reader:
         return lambda region: np.arange(region[0].start, region[0].stop)
 
 
@@ -128,7 +153,7 @@ def tiling_of(fields: Collection[Field], sizes: Mapping[str, int]) -> Tiling:
     return Tiling(sizes, steps)
 
 
-def _spread(column: Column, item: Field, tile: Mapping[str, slice], shape: list[int]) -> Column:
+def _spread(column: Any, item: Field, tile: Mapping[str, slice], shape: list[int]) -> Any:
     """Broadcast a variable's flat values over a tile of `shape`."""
     if item.dims == tuple(tile):
         return column
@@ -155,11 +180,21 @@ def _slabs(tile: dict[str, slice]) -> Iterator[dict[str, slice]]:
         yield from _slabs(tile | {dim: slice(start, min(start + step, span.stop))})
 
 
+def _care(name: str, roles: Mapping[str, Role]) -> Care:
+    if roles[name] == "id":
+        return "id"
+    # A pass asks for the response first, and any column of a copy may become one.
+    return "response" if roles[name] == "copy" or name == next(iter(roles)) else "feature"
+
+
 def read_tiles(
     fields: Mapping[str, Field], roles: Mapping[str, Role], tiling: Tiling, numbers: range
 ) -> Iterator[Block]:
     """Yield the rows of the tiles `numbers`."""
-    readers = {item.variable: item.variable.reader(roles[name]) for name, item in fields.items()}
+    readers = {
+        item.variable: item.variable.reader(_care(name, roles))
+        for name, item in reversed(list(fields.items()))
+    }
     for tile in (slab for number in numbers for slab in _slabs(tiling.tile(number))):
         shape = [span.stop - span.start for span in tile.values()]
         block, doubts = {}, []

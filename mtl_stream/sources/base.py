@@ -77,14 +77,6 @@ class Source(ABC):
         """Return the columns that a copy of the whole table holds."""
         return self.names
 
-    def text_ids(self, ids: Collection[str]) -> set[str]:
-        """Return those of `ids` that a text file is known not to spell as plain integers.
-
-        The others come as integers for as long as every id is one. Should a late block hold
-        text such as `0101`, the id 7 of an earlier block and its `"7"` are the same id.
-        """
-        return set()
-
     def locations(self) -> Sequence["Location"]:
         """Return the files and stores that hold the rows."""
         return ()
@@ -136,17 +128,6 @@ def with_gaps(values: np.ndarray, missing: np.ndarray, role: Role) -> Column:
         return np.where(missing, np.nan, values)
     masked = np.ma.MaskedArray(values, missing)
     return masked if role == "copy" else as_coded(masked)
-
-
-def as_text(column: Column) -> Column:
-    """Return integer ids as text, and any other column as it is."""
-    if not isinstance(column, Coded):
-        if column.dtype.kind not in "iu":
-            return column
-        column = as_coded(column)
-    if column.values.dtype.kind not in "iu":
-        return column
-    return Coded(column.codes, column.values.astype(str).astype(object))
 
 
 def as_coded(column: Column) -> Coded:

@@ -12,7 +12,12 @@ import pyarrow.compute as pc
 from mtl_stream.sources.base import Coded, Column, Numerals, Role
 from mtl_stream.sources.columns import from_arrow
 
-Kind: TypeAlias = Literal["number", "boolean", "date", "text"]
+# "numerals" are ids that look like numbers and must stay text, as 0101 must.
+Kind: TypeAlias = Literal["number", "numerals", "boolean", "date", "text"]
+Kinds: TypeAlias = dict[str, Kind]
+
+# Up to this many bytes of files, every id is looked at before any is taken for an integer.
+SCAN_BYTES = 1 << 28
 
 # Missing among numbers, booleans and dates. In text, only an empty cell is missing.
 _MARKERS = ["", ".", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "\\N"]
@@ -143,13 +148,17 @@ def _numbers(cells: pa.Array, name: str, role: Role, decimal: str | None) -> Col
         except CellError:
             if _first(cells, r"\d[.,]\d") >= 0:  # otherwise ids such as 17 and 17b
                 raise
+    return _numerals(cells, name, decimal)
+
+
+def _numerals(cells: pa.Array, name: str, decimal: str | None) -> Coded:
     text = _text(cells, name, _MARKERS)
     return text if decimal == "," and _first(cells, ",") >= 0 else Numerals(text.codes, text.values)
 
 
-def is_spelt_as_integers(sample: Sequence[str]) -> bool:
-    """Return whether ids are all integers with no leading zero, sign or other mark."""
-    return _plain_integers(_without_markers(pa.array(sample, pa.string()))) is not None
+def are_plain_integers(cells: pa.Array) -> bool:
+    """Return whether ids are all integers with no leading zero, plus sign or other mark."""
+    return _plain_integers(_without_markers(pc.unique(cells))) is not None
 
 
 def read_cells(
@@ -158,9 +167,11 @@ def read_cells(
     """Return the column for text cells. A `kind` of None is judged from these cells."""
     if kind is None:
         kind = kind_of(pc.unique(cells).drop_null().slice(0, 1000).to_pylist())
-        kind = kind or ("number" if role == "value" else "text")
+        kind = kind or ("text" if role == "id" else "number")
     if kind == "number":
         return _numbers(cells, name, role, decimal)
+    if kind == "numerals":
+        return _numerals(cells, name, decimal)
     if kind == "text" or role == "id":
         return _text(cells, name, [""] if kind == "text" else _MARKERS)
     cells = _without_markers(cells)

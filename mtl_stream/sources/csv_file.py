@@ -2,25 +2,35 @@
 
 import csv
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 from dask.delayed import Delayed
 
 from mtl_stream.errors import DataError
-from mtl_stream.sources.base import Block, Column, Part, Role, Verbatim, as_text, require, roles_of
-from mtl_stream.sources.cells import CellError, Kind, is_spelt_as_integers, kind_of, read_cells
+from mtl_stream.sources.base import Block, Column, Part, Role, require, roles_of
+from mtl_stream.sources.cells import (
+    SCAN_BYTES,
+    CellError,
+    Kinds,
+    are_plain_integers,
+    kind_of,
+    read_cells,
+)
 from mtl_stream.sources.dialect import Dialect, sniff
 from mtl_stream.sources.location import Location, StoredSource
 
 ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 FSSPEC_CODECS = {".xz": "xz", ".zip": "zip"}
 
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _HEAD_BYTES = 1 << 18
 _BLOCK_BYTES = 1 << 21
 _LEAST_PART_BYTES = 1 << 24
@@ -50,14 +60,9 @@ class _Reader:
     """Reads a range of one file's bytes."""
 
     def __init__(
-        self,
-        place: Location,
-        dialect: Dialect,
-        roles: dict[str, Role],
-        text_ids: Collection[str],
+        self, place: Location, dialect: Dialect, roles: dict[str, Role], kinds: Kinds
     ) -> None:
-        self._place, self._roles, self._text_ids = place, roles, text_ids
-        self._kinds: dict[str, Kind | None] = {n: kind_of(dialect.cells(n)) for n in roles}
+        self._place, self._roles, self._kinds = place, roles, kinds
         self._dialect = replace(dialect, sample=[])
 
     def _options(self, ragged: list[str]) -> dict[str, Any]:
@@ -85,12 +90,12 @@ class _Reader:
             ),
         }
 
-    def _batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
+    def batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
         ragged: list[str] = []
         with _stream(self._place, start, stop) as stream:
             try:
                 with pa.csv.open_csv(stream, **self._options(ragged)) as reader:
-                    yield from reader
+                    yield from (batch for batch in reader if batch.num_rows)
             except pa.ArrowInvalid as error:
                 if ragged:
                     raise DataError(
@@ -104,8 +109,8 @@ class _Reader:
 
     def _column(self, cells: pa.Array, name: str, row: int | None) -> Column:
         try:
-            column = read_cells(
-                cells, name, self._roles[name], self._kinds[name], self._dialect.decimal
+            return read_cells(
+                cells, name, self._roles[name], self._kinds.get(name), self._dialect.decimal
             )
         except CellError as error:
             where = "" if row is None else f", row {row + error.row + 1:,} below the header,"
@@ -113,18 +118,27 @@ class _Reader:
                 f"Column {name!r} of {self._place}{where} holds {error}. Write numbers without "
                 "units or thousands separators, and leave missing values empty."
             ) from None
-        return as_text(column) if name in self._text_ids else column
+
+    def _refuse_totals(self, batch: pa.RecordBatch) -> None:
+        for cells in batch.columns:
+            last = cells[-1].as_py() or ""
+            if _TOTAL.fullmatch(last) and pc.index(cells, last).as_py() == len(cells) - 1:
+                raise DataError(f"{self._place} ends with a row of totals, {last!r}. Remove it.")
 
     def __call__(self, start: int, stop: int | None) -> Iterator[Block]:
-        row = 0 if start == self._dialect.start else None
-        for batch in self._batches(start, stop):
-            if batch.num_rows:
-                yield {name: self._column(batch.column(name), name, row) for name in self._roles}
-                row = None if row is None else row + batch.num_rows
+        row, batch = 0 if start == self._dialect.start else None, None
+        for batch in self.batches(start, stop):
+            yield {name: self._column(batch.column(name), name, row) for name in self._roles}
+            row = None if row is None else row + batch.num_rows
+        if batch is not None and stop in (None, self._place.size()):
+            self._refuse_totals(batch)
 
 
 class CsvSource(StoredSource):
     """One file of delimited text."""
+
+    agreed: Kinds | None = None
+    """What the columns hold in the files that this one is read with."""
 
     def __init__(self, place: Location) -> None:
         super().__init__(place)
@@ -139,9 +153,25 @@ class CsvSource(StoredSource):
         blank = blank and not any(self._dialect.cells(self.names[-1]))
         return self.names[:-1] if blank else self.names
 
-    def text_ids(self, ids: Collection[str]) -> set[str]:
-        known = set(ids) & set(self.names)
-        return {name for name in known if not is_spelt_as_integers(self._dialect.cells(name))}
+    def _scan(self, name: str) -> Iterator[pa.Array]:
+        reader = _Reader(self.place, self._dialect, {name: "id"}, {})
+        return (batch.column(name) for batch in reader.batches(self._dialect.start, None))
+
+    def survey(self, roles: Mapping[str, Role], *, scan: bool) -> Kinds:
+        """Return what the columns hold, by their first cells or, with `scan`, by every id."""
+        kinds = {}
+        for name, role in roles.items():
+            cells = pa.array(self._dialect.cells(name), pa.string())
+            kind = kind_of(sample := cells.to_pylist())
+            if kind is None and any(sample):  # NA may yet turn out to be a country
+                later = (kind_of(pc.unique(c).drop_null().to_pylist()) for c in self._scan(name))
+                kind = next(filter(None, later), None)
+            if role == "id" and (kind == "number" or (kind is None and not any(sample))):
+                blocks = itertools.chain([cells], self._scan(name) if scan else ())
+                kind = "number" if all(map(are_plain_integers, blocks)) else "numerals"
+            if kind is not None:
+                kinds[name] = kind
+        return kinds
 
     def _row_after(self, file: pa.NativeFile, offset: int) -> int | None:
         """Return where a row starts soon after `offset`, unless quotes make that uncertain."""
@@ -166,6 +196,11 @@ class CsvSource(StoredSource):
         self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
     ) -> list[Part | Delayed]:
         require(columns, self.names, str(self.place))
-        text_ids = set() if isinstance(ids, Verbatim) else self.text_ids(ids)
-        reader = _Reader(self.place, self._dialect, roles_of(columns, ids), text_ids)
+        roles, agreed = roles_of(columns, ids), self.agreed
+        kinds = self.survey(roles, scan=agreed is None and self.place.size() <= SCAN_BYTES)
+        # The other files decide an id's spelling, and what this file's cells leave open.
+        for name, kind in (agreed or {}).items():
+            if name not in kinds or (roles[name] == "id" and kinds[name] == "number"):
+                kinds[name] = kind
+        reader = _Reader(self.place, self._dialect, roles, kinds)
         return [partial(reader, *span) for span in itertools.pairwise(self._cuts(n_parts))]  # type: ignore[arg-type]

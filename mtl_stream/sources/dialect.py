@@ -28,7 +28,7 @@ class Dialect:
     def cells(self, name: str) -> list[str]:
         """Return the first cells of a column."""
         place = self.names.index(name)
-        return [row[place] for row in self.sample]
+        return [row[place].encode(errors="replace").decode() for row in self.sample]
 
 
 def _filled(row: list[str]) -> int:
@@ -59,11 +59,10 @@ def _header(rows: list[list[str]]) -> tuple[int, int]:
     row, below = rows[place], rows[place + 1 : place + 2]
     if below and _filled(below[0]) > _filled(row) + (not row[0]) and is_words(below[0]):
         return place + 1, width
-    if place and not is_words(row) and is_words(above := rows[place - 1]):
-        # Rows may have one more cell than the header (R's row names) or fewer (ragged ends).
-        if len(above) >= max(2, width - 1):
-            return place - 1, width
-    return place, width
+    # Rows may have one more cell than the header (R's row names) or fewer (ragged ends).
+    above = rows[place - 1] if place else []
+    uneven = len(above) >= max(2, width - 1) and is_words(above) and not is_words(row)
+    return place - uneven, width
 
 
 def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
@@ -115,7 +114,7 @@ def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
         + 3 * head.startswith(b"\xef\xbb\xbf"),
         sample=rows,
         # Where semicolons are the custom, 1.234 can be a thousand and more.
-        decimal=(decimal if separator == ";" else decimal or ".") if separator != "," else ".",
+        decimal=decimal if separator == ";" else decimal or ".",
         quotes_text=all(f'"{name}"' in lines[end - 1] for name in header),
         multiline=any("\n" in cell for row in rows for cell in row),
     )

@@ -75,6 +75,11 @@ class Location:
             return pa.OSFile(self.path)
         return pa.PythonFile(self.fs.open(self.path, block_size=8 << 20), "r")
 
+    def size(self) -> int:
+        """Return the file's size in bytes."""
+        with self.guard():
+            return self.fs.size(self.path)
+
     def files(self) -> dict[str, dict[str, Any]]:
         """Return the details of every file at or below this path."""
         with self.guard():

@@ -14,13 +14,13 @@ from mtl_stream.sources.base import (
     Part,
     Role,
     Source,
-    Verbatim,
-    as_text,
     length,
     require,
     roles_of,
     split,
 )
+from mtl_stream.sources.cells import SCAN_BYTES, Kinds
+from mtl_stream.sources.csv_file import CsvSource
 from mtl_stream.sources.location import Location, fingerprint_of
 
 UNIT = "unit"
@@ -54,15 +54,10 @@ def _repeat(column: Column, n_rows: int) -> Column:
     return column.repeat(n_rows)
 
 
-def _completed(part: Part, labels: Block, text_ids: Collection[str]) -> Iterator[Block]:
+def _labelled(labels: Block, part: Part) -> Iterator[Block]:
     for block in part():
         n_rows = length(next(iter(block.values())))
-        own = {name: as_text(c) if name in text_ids else c for name, c in block.items()}
-        yield own | {name: _repeat(column, n_rows) for name, column in labels.items()}
-
-
-def _complete(labels: Block, text_ids: Collection[str], part: Part) -> Part:
-    return partial(_completed, part, labels, text_ids)
+        yield {**block, **{name: _repeat(column, n_rows) for name, column in labels.items()}}
 
 
 @dataclass(frozen=True)
@@ -71,15 +66,17 @@ class _Request:
 
     columns: Sequence[str]
     ids: Collection[str]
-    text_ids: Collection[str]
+    kinds: Kinds
 
     def parts(self, member: Member, labels: Block, n_parts: int) -> list[Part | Delayed]:
         source = member.open()
         require(self.columns, source.names, member.shown)
+        if isinstance(source, CsvSource):
+            source.agreed = self.kinds
         columns = self.columns or source.table_names()[:1]  # something must count the rows
-        complete = partial(_complete, labels, self.text_ids)
+        label = partial(partial, _labelled, labels)
         return [
-            delayed(complete)(part) if isinstance(part, Delayed) else complete(part)
+            delayed(label)(part) if isinstance(part, Delayed) else label(part)
             for part in source.parts(columns, ids=self.ids, n_parts=n_parts)
         ]
 
@@ -102,12 +99,24 @@ class ManySource(Source):
         labels = [name for name in self._labels if name != UNIT or len(self._labels) == 1]
         return [*self._first.table_names(), *labels]
 
-    def _sample(self) -> list[Source]:
-        spans = split(len(self._members), _SAMPLED_TABLES)
-        return [self._first, *(self._members[span[-1]].open() for span in spans)]
-
-    def text_ids(self, ids: Collection[str]) -> set[str]:
-        return {name for source in self._sample() for name in source.text_ids(ids)}
+    def _survey(self, roles: Mapping[str, Role]) -> Kinds:
+        """Return what the columns of text files hold, so that all the files read them alike."""
+        if not isinstance(self._first, CsvSource):
+            return {}
+        ids = {name: role for name, role in roles.items() if role == "id"}
+        scan = self._first.place.size() * len(self._members) <= SCAN_BYTES
+        sampled = {0, *(span[-1] for span in split(len(self._members), _SAMPLED_TABLES))}
+        kinds: Kinds = {}
+        for place, member in enumerate(self._members):
+            # Once an id is known to be text, no further file can change that.
+            open_ids = {n: r for n, r in ids.items() if scan and kinds.get(n, "number") == "number"}
+            asked = roles if place in sampled else open_ids
+            if asked and isinstance(source := member.open(), CsvSource):
+                require(asked, source.names, member.shown)
+                for name, kind in source.survey(asked, scan=scan).items():
+                    if kinds.get(name, "number") == "number":
+                        kinds[name] = kind
+        return kinds
 
     def parts(
         self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
@@ -119,11 +128,8 @@ class ManySource(Source):
             (member, {name: _one(column, place) for name, column in whole.items()})
             for place, member in enumerate(self._members)
         ]
-        request = _Request(
-            [name for name in roles if name not in whole],
-            ids,
-            set() if isinstance(ids, Verbatim) else self.text_ids(ids),
-        )
+        own = {name: role for name, role in roles.items() if name not in whole}
+        request = _Request(list(own), ids, self._survey(own))
         if len(members) >= n_parts and all(member.place for member in self._members):
             spans = split(len(members), n_parts)
             return [partial(request.blocks, members[s.start : s.stop]) for s in spans]

@@ -13,6 +13,7 @@ import pyarrow as pa
 from mtl_stream.errors import DataError, StoreError, suggest
 from mtl_stream.sources.base import Column, Role, Source
 from mtl_stream.sources.cells import CellError, kind_of, read_cells
+from mtl_stream.sources.csv_file import CsvSource
 from mtl_stream.sources.location import Location
 from mtl_stream.sources.many import UNIT, Label, ManySource, Member
 
@@ -58,8 +59,6 @@ def _open_file(place: Location) -> Source:
         from mtl_stream.sources.xarray_data import NetcdfSource
 
         return NetcdfSource(place)
-    from mtl_stream.sources.csv_file import CsvSource
-
     return CsvSource(place)
 
 
@@ -173,7 +172,7 @@ def open_path(place: Location) -> Source:
             raise _absent(place)
         root = place.at(posixpath.dirname(re.split(r"[*?\[]", place.path)[0]))
         found = place.fs.glob(place.path, detail=True)
-        paths = []
+        paths: list[str] = []
         for path, details in found.items():
             if _is_hidden(path.removeprefix(root.path).lstrip("/")):
                 continue

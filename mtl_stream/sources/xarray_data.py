@@ -17,6 +17,7 @@ from mtl_stream.errors import DataError
 from mtl_stream.extras import import_extra
 from mtl_stream.sources.arrays import (
     ArraySource,
+    Care,
     Field,
     Reader,
     Region,
@@ -25,7 +26,9 @@ from mtl_stream.sources.arrays import (
     read_tiles,
 )
 from mtl_stream.sources.base import Part, Role
+from mtl_stream.sources.levels import with_levels
 from mtl_stream.sources.location import Location, StoredSource, locate
+from mtl_stream.storage import stamp
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +47,7 @@ class XarrayVariable(Variable):
         with self.place.guard():
             return self.data[own].values
 
-    def reader(self, role: Role) -> Reader:
+    def reader(self, care: Care) -> Reader:
         return self._read
 
     def within(self, bounds: Mapping[str, slice]) -> Variable:
@@ -61,8 +64,8 @@ def _variable(name: str, data: xr.Variable, place: Location | None) -> XarrayVar
         chunks = tuple(stored.get(dim, 1) for dim in dims)
     else:
         chunks = None
-    # Attributes that xarray has applied are no longer among `attrs`.
-    attrs = data.attrs if data.dtype.kind in "fiu" else {}
+    # Attributes that xarray has applied are no longer among `attrs`, but for our unit of time.
+    attrs = {k: v for k, v in data.attrs.items() if data.dtype.kind != "M" or k == "column"}
     return XarrayVariable(name, dims, data.shape, chunks, attrs, data.to_base_variable(), {}, place)
 
 
@@ -71,7 +74,7 @@ def _computed_part(
 ) -> Part:
     """Return the part for one tile, given the tile's piece of each variable."""
     tile = tiling.tile(number)
-    variables = dict.fromkeys(item.variable for item in fields.values())
+    variables: dict[Any, None] = dict.fromkeys(item.variable for item in fields.values())
     filled = {
         v: replace(
             v,
@@ -93,11 +96,13 @@ class XarraySource(ArraySource):
         self._dataset = dataset
         # A MultiIndex is there through its levels.
         stacked = {dim for dim, index in dataset.indexes.items() if index.nlevels > 1}
-        variables = [
+        variables: list[Variable] = [
             _variable(str(name), data, place)
             for name, data in dataset.variables.items()
             if name not in stacked & set(dataset.dims)
         ]
+        if dataset.attrs.get("kind") == stamp("rows")["kind"]:
+            variables = with_levels(variables, dataset.attrs)
         super().__init__(variables, str(place or "The Dataset"))
 
     def _parts(

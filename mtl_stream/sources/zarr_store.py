@@ -5,19 +5,17 @@ import itertools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import zarr
 
-from mtl_stream.errors import DataError, StoreError
+from mtl_stream.errors import StoreError
 from mtl_stream.sources.absent import held_fill_value
-from mtl_stream.sources.arrays import ArraySource, Reader, Region, Variable
-from mtl_stream.sources.base import Coded, Column, Numerals, Role
-from mtl_stream.sources.cells import CellError, numbers_of
+from mtl_stream.sources.arrays import ArraySource, Care, Reader, Region, Variable
 from mtl_stream.sources.cf import missing_marks
 from mtl_stream.sources.chunks import PlainChunks, plain_chunks
+from mtl_stream.sources.levels import with_levels
 from mtl_stream.sources.location import Location, StoredSource
 from mtl_stream.storage import FORMAT_VERSION, stamp
 
@@ -35,28 +33,9 @@ class ZarrVariable(Variable):
     array: Any
     plain: PlainChunks | None
     complete: bool  # every chunk was written, so an absent one is lost
-    levels: Any = None  # the variable of the values that this one's codes stand for
 
-    def reader(self, role: Role) -> Reader:
-        return _ChunkReader(self, role)
-
-    @cached_property
-    def _levels(self) -> np.ndarray:
-        return self.levels.whole()
-
-    def decode(self, stored: np.ndarray, role: Role) -> Column:
-        column = super().decode(stored, role) if not self.levels else Coded(stored, self._levels)
-        if not self.attrs.get("numerals") or role == "id" or not isinstance(column, Coded):
-            return column
-        if role == "copy":
-            return Numerals(column.codes, column.values)
-        try:
-            return numbers_of(column.values)[column.codes]
-        except CellError as error:
-            raise DataError(
-                f"Column {self.name!r} holds numbers and {error}. Mend it and convert it again, "
-                f"or use C({self.name}) if it is a category."
-            ) from None
+    def reader(self, care: Care) -> Reader:
+        return _ChunkReader(self, care)
 
     def key(self, index: Index) -> str:
         """Return the name of the file that holds the chunk at `index`."""
@@ -89,8 +68,8 @@ class ZarrVariable(Variable):
 class _ChunkReader:
     """Reads regions by whole chunks, and keeps the last ones read."""
 
-    def __init__(self, variable: ZarrVariable, role: Role) -> None:
-        self._variable, self._role = variable, role
+    def __init__(self, variable: ZarrVariable, care: Care) -> None:
+        self._variable, self._care = variable, care
         self._cover: Region | None = None
         self._values = np.empty(0)
         self._dtype = variable.array.dtype
@@ -111,11 +90,11 @@ class _ChunkReader:
             )
             with variable.place.guard():
                 self._values, self._cover = self._load(cover), cover
-        inside = (
+        inside = tuple(
             slice(span.start - held.start, span.stop - held.start)
             for span, held in zip(region, cover, strict=True)
         )
-        return self._values[(*inside, ...)]
+        return self._values[inside] if inside else self._values
 
     def _load(self, cover: Region) -> np.ndarray:
         variable = self._variable
@@ -145,7 +124,7 @@ class _ChunkReader:
         if fill is None:  # zarr v2 leaves the values undefined, and reads zeros
             fill = np.zeros((), self._dtype)[()]
         if index not in self._verdicts:
-            verdict, run = held_fill_value(variable.array, index, fill, is_id=self._role == "id")
+            verdict, run = held_fill_value(variable.array, index, fill, self._care)
             self._verdicts |= {(place, *index[1:]): verdict for place in run}
         return self._verdicts[index]
 
@@ -183,7 +162,7 @@ class _ChunkReader:
         fill = np.zeros((), self._dtype) if self._fill is None else self._fill
 
         def is_absent(index: Index, piece: Region) -> bool:
-            part = values[(*piece, ...)]
+            part = np.asarray(values[piece])
             if part.flat[0] != fill or np.any(part != fill):
                 return False
             path = (variable.place / variable.key(index)).path
@@ -207,29 +186,18 @@ def _cf_attrs(array: Any) -> Mapping[str, Any]:
     return {key: value for key, value in attrs.items() if value is not None}
 
 
-def _variable(place: Location, name: str, arrays: Mapping[str, Any], *, ours: bool) -> ZarrVariable:
-    array = arrays[name]
-    attrs, plain = _cf_attrs(array), plain_chunks(array)
-    levels = attrs.get("levels") if ours else None
-    if levels is not None and levels not in arrays:
-        raise StoreError(f"{place / levels} is absent. Restore it, or write the store again.")
+def _variable(place: Location, array: Any, *, ours: bool) -> Variable:
     return ZarrVariable(
-        name=attrs.get("column", name) if ours else name,
+        name=place.name,
         dims=_dims(array) or tuple(f"axis{i}_{size}" for i, size in enumerate(array.shape)),
         shape=array.shape,
         chunks=array.chunks,
-        attrs=attrs,
-        place=place / name,
+        attrs=_cf_attrs(array),
+        place=place,
         array=array,
-        plain=plain,
-        # A copy made by xarray keeps our attributes, and may leave chunks out.
-        complete=ours
-        and any(
-            c.to_dict()["name"] == "crc32c"
-            for c in array.compressors
-            if array.metadata.zarr_format == 3
-        ),
-        levels=None if levels is None else _variable(place, levels, arrays, ours=ours),
+        plain=plain_chunks(array),
+        # A copy made by xarray keeps our attributes, adds this one, and leaves out chunks of NaN.
+        complete=ours and "_FillValue" not in _cf_attrs(array),
     )
 
 
@@ -259,16 +227,12 @@ class ZarrSource(StoredSource, ArraySource):
                 ) from None
             ours = self._check_kind(group.attrs)
             arrays = self._arrays(group)
-            variables = [_variable(place, name, arrays, ours=ours) for name in arrays]
+            variables = [_variable(place / name, arrays[name], ours=ours) for name in arrays]
         if not variables:
             raise StoreError(f"{place} holds no arrays. If they are in a subgroup, give its path.")
         grid = group.attrs.get("grid", {}) if ours else {}
-        self._axes = {dim: v for v in variables for dim in grid if grid[dim] == v.place.name}
-        if ours:
-            levels = {variable.attrs.get("levels") for variable in variables} | {*grid.values()}
-            order = {name: i for i, name in enumerate(group.attrs.get("column_names", ()))}
-            variables = [v for v in variables if v.place.name not in levels]
-            variables.sort(key=lambda variable: order.get(variable.name, len(order)))
+        self._axes = {dim: v for v in variables for dim in grid if grid[dim] == v.name}
+        variables = with_levels(variables, group.attrs) if ours else variables
         ArraySource.__init__(self, variables, str(place))
         if ours:
             self.names = [variable.name for variable in variables]
