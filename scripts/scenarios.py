@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import pdist
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Scenario:
     binary: bool = False  # the others are 0 or 1, at a rate that differs between units
     tiny: float = 0.0  # this share of the units has one or two rows
     scatter: float | None = None  # subgroup means are normal with this deviation, not on a grid
+    least_gap: float = 0.0  # and are drawn again until no two are closer than this
     stretch: float = 1.0  # multiplies the subgroup means
+    slight: float = 1.0  # scales the effects of all but the first feature, which has no subgroups
     unit_feature: bool = False  # the first global feature is constant within a unit
 
     @property
@@ -85,11 +88,16 @@ def draw(scenario: Scenario, seed: int) -> Draw:
 
     grid = np.linspace(-1, 1, n_subgroups) * n_subgroups**1.4 / 2
     alpha = np.stack([np.roll(grid, j) for j in range(q)], axis=1) + n_subgroups % 2
-    if scenario.scatter:
+    while scenario.scatter:
         alpha = rng.normal(0, scenario.scatter, alpha.shape)
+        if pdist(alpha).min() >= scenario.least_gap:
+            break
     alpha *= scenario.stretch
     beta = rng.uniform(-2, 2, p)
     psi = scenario.psi * ((1 - scenario.psi_correlation) * np.eye(q) + scenario.psi_correlation)
+    if scenario.slight != 1:
+        scale = np.append(1.0, np.full(q - 1, scenario.slight))
+        alpha, psi = alpha * scale * (np.arange(q) > 0), psi * np.outer(scale, scale)
     effects = rng.standard_normal((n_units, q)) @ np.linalg.cholesky(psi + 1e-30 * np.eye(q)).T
     if scenario.df:
         effects /= np.sqrt(rng.chisquare(scenario.df, (n_units, 1)) / scenario.df)
@@ -122,6 +130,25 @@ MESSY = {
     "heavy tails": Scenario(200, 3, 512, df=4),
     "no subgroups": Scenario(150, 1, 2048),
 }
+
+# None of these was run while the method was being tuned.
+FRESH = {
+    "q 1": Scenario(120, 4, 80, q=1, p=2, psi=0.2),
+    "q 2, 20 units": Scenario(20, 2, 300, q=2, stretch=2.0),
+    "q 5": Scenario(250, 6, (20, 400), q=5, scatter=2.0, least_gap=3.0),
+    "q 10": Scenario(300, 4, 80, q=10, p=3, scatter=1.0, least_gap=3.5),
+    "S 12": Scenario(360, 12, 120, q=3, scatter=4.0, least_gap=3.0),
+    "S 20": Scenario(800, 20, 60, q=5, scatter=3.0, least_gap=3.0),
+    "S 20, any gaps": Scenario(800, 20, 60, q=5, scatter=3.0),
+    "correlated Psi": Scenario(180, 4, 150, q=4, psi=1.5, psi_correlation=0.8),
+    "intercept": Scenario(160, 3, 50, q=2, intercept=True, unit_feature=True, stretch=1.3),
+    "slight slopes": Scenario(200, 3, 3000, q=3, p=1, intercept=True, slight=0.1, sigma2=0.5),
+    "binary features": Scenario(400, 4, 30, q=4, intercept=True, binary=True),
+    "half of 1-2 rows": Scenario(500, 3, (10, 200), tiny=0.5),
+    "all of 1-2 rows": Scenario(3000, 2, 2, q=2, tiny=1.0, intercept=True, stretch=1.5),
+}
+
+MANY = {"100,000 small units": Scenario(100_000, 3, 5, sigma2=4.0)}
 
 _TABLE_1 = [
     (1024, 50, 2),

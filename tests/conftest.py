@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -22,3 +23,26 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("needs the public data sets in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def climate(public_data):
+    table = pd.read_csv(
+        public_data / "nclimdiv" / "nclimdiv_1895_2022.csv.gz", dtype={"division": str}
+    )
+    seasons = {"summer": [6, 7, 8], "fall": [9, 10, 11], "winter": [12, 1, 2]}
+    return table.assign(
+        **{name: 1.0 * table.month.isin(months) for name, months in seasons.items()}
+    )
+
+
+@pytest.fixture
+def lme4_rows(public_data, request):
+    """Return a function from a reference model's `file` to its data."""
+
+    def rows(file):
+        if file.endswith(".csv"):
+            return public_data / "grouped" / file
+        return request.getfixturevalue("climate").query("year <= 2016")
+
+    return rows

@@ -119,7 +119,6 @@ def _unit_spread(
     common = evidence.global_scores(effects.theta, beta)
     sizes = membership.sum(axis=1)
     scale = np.sqrt(sizes / np.maximum(sizes - 1, 0.5))
-    common *= np.sqrt(n_units / (n_units - 1))
     spread = np.zeros((alpha.size + len(beta),) * 2)
     step = max(64, (1 << 17) // len(spread))
     for start in range(0, n_units, step):
@@ -127,7 +126,9 @@ def _unit_spread(
         shares = dense(membership[:, units])
         precision = effects.precision[:, :, units]
         pulled = effects.score[:, units] + np.einsum("abm,bm->am", precision, alpha.T @ shares)
-        scores = (pulled - np.tensordot(alpha, precision, 1)) * (scale[:, None] * shares)[:, None]
-        scores = np.vstack([scores.reshape(n_subgroups * q, -1), common[units].T])
+        scores = (pulled - np.tensordot(alpha, precision, 1)) * shares[:, None]
+        scores = np.vstack([scores.reshape(n_subgroups * q, -1), common[units].T]) * (
+            scale @ shares
+        )
         spread += scores @ scores.T
     return spread

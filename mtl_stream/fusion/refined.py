@@ -9,7 +9,7 @@ from mtl_stream.fusion.grouping import Candidates, Grouping, Path
 from mtl_stream.fusion.mixture import Mixture, maximise
 from mtl_stream.fusion.penalties import Penalty
 from mtl_stream.fusion.proposals import NodePath, UnitEstimates, fuse_nodes
-from mtl_stream.fusion.search import Limits, Search
+from mtl_stream.fusion.search import FIRST_TAIL, Limits, Search
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import EXACT
 from mtl_stream.mixed.reml import Known, first_guess
@@ -76,26 +76,28 @@ def _propose(search: Search, penalty: Penalty, lam: float | None) -> NodePath:
     factor, sigma2 = first_guess(forms, search.known)
     pooled = Mixture(np.zeros((1, forms.q)), np.zeros(forms.p), np.ones(1), factor, sigma2)
     units = UnitEstimates(search.climb(pooled, 60))
+    search.climb(replace(units.pooled, tail=FIRST_TAIL), 60)
 
-    def descend(metric: np.ndarray, most: int, lam: float | None = None) -> NodePath:
+    def descend(metric: np.ndarray, most: int, tail: float = 0.0) -> NodePath:
         most = max(min(most, forms.n_units // 2), limits.fewest + 4)
         path = fuse_nodes(units, metric, penalty, n_nodes=2 * most, most=most, lam=lam)
-        start = units.start(path.grouping(most))
+        start = replace(units.start(path.grouping(most)), tail=tail)
         if lam is not None:
             search.limits = replace(limits, fewest=start.n_subgroups, most=start.n_subgroups)
         search.descend(start)
         return path
 
     # Distance is first the effect on the response, and then the model's own, (Psi + V)^-1,
-    # which shows subgroups that differ only in a slight effect.
+    # which shows subgroups that differ only in a slight effect. Heavy tails keep outlying
+    # units from steering that second descent.
     most = _FIRST_START
-    path = descend(np.eye(forms.q), most, lam)
+    path = descend(np.eye(forms.q), most)
     if lam is None:
         while most - 4 < search.best.mixture.n_subgroups < min(limits.most, forms.n_units // 2):
             most *= 2
             path = descend(np.eye(forms.q), most)
         again = max(_SECOND_START, search.best.mixture.n_subgroups * 3 // 2)
-        descend(search.best.mean_precision, again)
+        descend(search.best.mean_precision, again, FIRST_TAIL)
     search.improve()
     search.try_other_tails()
     return path

@@ -11,7 +11,7 @@ from mtl_stream.mixed.reml import Known
 
 # Each further subgroup is taken to be a tenth as likely beforehand.
 _PRIOR_COST = 2 * np.log(10)
-_FIRST_TAIL = 1 / 5
+FIRST_TAIL = 1 / 5
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,10 @@ class Search:
     def try_other_tails(self) -> None:
         """Swap normal and Student's tails. Under the first, outlying units pass for subgroups."""
         fitted = self.best
-        tail = 0.0 if fitted.mixture.tail else _FIRST_TAIL
+        tail = 0.0 if fitted.mixture.tail else FIRST_TAIL
         if fitted.mixture.n_subgroups > 1:
             self.descend(replace(moves.inside(fitted.mixture, fitted), tail=tail), patience=1)
-        if min(fitted.mixture.n_subgroups, self.best.mixture.n_subgroups) <= 3:
+        else:
             self.climb(replace(self.found[1].mixture, tail=tail))
         if bool(self.best.mixture.tail) == bool(tail):
             self.improve()

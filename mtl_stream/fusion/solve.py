@@ -97,7 +97,12 @@ def find_candidates(evidence: Evidence, known: Known, options: Options) -> Candi
             for name, value in vars(options).items()
             if value != getattr(Options, name)
         )
-        raise ModelError(f"No grouping of the units was found with {asked}. Loosen one of these.")
+        assert found.path is not None
+        sizes = ", ".join(map(str, np.unique(found.path.labels.max(axis=1) + 1)[:12]))
+        raise ModelError(
+            f"No grouping of the units was found with {asked}. Loosen one of these. The numbers "
+            f"of subgroups on the fusion path are {sizes}."
+        )
     return found
 
 

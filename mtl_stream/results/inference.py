@@ -32,7 +32,7 @@ def _covariance(fit: "Fit", clustered: bool) -> tuple[np.ndarray, np.ndarray]:
         df = np.append(np.tile(population.df[:q], fit.n_subgroups), population.df[q:])
         return fit.solution.basis.covariance(population.covariance), df
     covariance = fit.solution.basis.covariance(population.clustered)
-    n_units = fit.solution.units.information.size
+    n_units = np.count_nonzero(fit.solution.units.information)  # not those added since
     df = np.append(np.repeat(population.share, q), np.ones(len(population.beta))) * n_units - 1
     # The spread between units says nothing of a subgroup of one.
     covariance[df < 0.5], covariance[:, df < 0.5] = np.nan, np.nan

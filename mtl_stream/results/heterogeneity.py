@@ -1,0 +1,110 @@
+"""Which features are heterogeneous, from summaries alone."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import LimitError, ModelError
+from mtl_stream.formula.design import Design
+from mtl_stream.formula.terms import Term
+from mtl_stream.fusion.solve import check_size
+from mtl_stream.mixed.varying import eliminate
+from mtl_stream.summaries.moments import INTERCEPT, Moments, pair_places
+from mtl_stream.summaries.summaries import Summaries
+
+MAX_TESTED_COLUMNS = 20
+_WIDEST_TERM = 12
+_SAMPLE = 5000
+
+
+@dataclass(frozen=True, repr=False)
+class Heterogeneity:
+    """How much each term differs between units, and the formula that follows."""
+
+    table: pd.DataFrame  # by term; NaN for one that could not be tested
+    formula: str
+    unit_coefs: pd.DataFrame  # unit x column, with every tested term heterogeneous
+
+    def __repr__(self) -> str:
+        table = self.table.to_string(float_format="{:.3g}".format, na_rep="untested")
+        return f"{table}\n\nSuggested formula: {self.formula}"
+
+    def plot(self) -> Any:
+        """Draw the spread of each column's coefficient over the units."""
+        from mtl_stream.results.plots import heterogeneity_plot
+
+        return heterogeneity_plot(self)
+
+
+def heterogeneity(summaries: Summaries, formula: str | None = None) -> Heterogeneity:
+    """Measure and test, for each term, how much its coefficient differs between units.
+
+    Where the summarised formula puts a term makes no difference. `formula` picks a subset of the
+    terms. A term that is constant within units, or has more than 12 columns, stays global
+    untested. Beyond 5,000 units, a fixed random sample of them is used.
+    """
+    if getattr(summaries, "sigma2", None):
+        raise ModelError("heterogeneity needs summaries of rows, and these hold estimates.")
+    given = summaries.design(formula)
+    check_size(summaries.n_units, 1, ":".join(given.units))
+    terms = sorted(given.parsed.heterogeneous + given.parsed.common, key=len)
+    design = summaries.design(_formula(given, terms, []))
+    moments, units = summaries.moments(design.formula), summaries.units
+    if len(units) > _SAMPLE:
+        taken = np.sort(np.random.default_rng(0).choice(len(units), _SAMPLE, replace=False))
+        arrays = {
+            name: getattr(moments, name)[taken] for name in ("count", "weight", "mean", "cross")
+        }
+        moments, units = replace(moments, **arrays), units[taken]
+
+    owners = [frozenset(node for node, _ in feature.parts) for feature in design.features]
+    names = {term: ":".join(node.name for node in term) or INTERCEPT for term in terms}
+    tested = {}
+    for term, name in names.items():
+        columns = [j for j, owner in enumerate(owners) if owner == frozenset(term)]
+        if 0 < len(columns) <= _WIDEST_TERM and (not term or _varies_within(moments, columns)):
+            tested[name] = columns
+    if not 0 < (n_columns := sum(map(len, tested.values()))) <= MAX_TESTED_COLUMNS:
+        raise LimitError(
+            f"heterogeneity tests from 1 to {MAX_TESTED_COLUMNS} columns at a time, and this "
+            f"formula has {n_columns} that vary within units. Give a formula with fewer terms."
+        )
+
+    # Without a varying intercept, the model would depend on where each feature has its zero.
+    verdicts, remaining, coefficients = eliminate(moments, tested, kept={INTERCEPT})
+    remaining = remaining or [max(verdicts, key=lambda name: verdicts[name].statistic)]
+    index = pd.Index(names.values(), name="term")
+    table = pd.DataFrame.from_dict({name: asdict(v) for name, v in verdicts.items()}, "index")
+    inside = [term for term in terms if names[term] in remaining]
+    return Heterogeneity(
+        table.reindex(index).assign(heterogeneous=index.isin(remaining)),
+        _formula(given, inside, [term for term in terms if term not in inside]),
+        pd.DataFrame(
+            coefficients, units, [design.heterogeneous[j] for js in tested.values() for j in js]
+        ),
+    )
+
+
+def _varies_within(moments: Moments, columns: list[int]) -> bool:
+    stored = moments.columns[columns]
+    inside = moments.cross[:, np.diag(pair_places(stored, moments.mean.shape[1]))].sum(axis=0)
+    return bool((inside > 1e-12 * moments.weight.sum() * moments.mean[:, stored].var(axis=0)).all())
+
+
+def _formula(design: Design, inside: list[Term], outside: list[Term]) -> str:
+    """Return the formula of `design` with its terms split this way."""
+    parsed = design.parsed
+
+    def spelled(terms: list[Term]) -> list[str]:
+        return [":".join(node.text for node in term) for term in terms if term]
+
+    unit = ":".join(
+        name if re.fullmatch(r"[A-Za-z]\w*", name) else f"`{name}`" for name in parsed.units
+    )
+    bar = f"({' + '.join(['1' if () in inside else '0', *spelled(inside)])} | {unit})"
+    offsets = [f"offset({node.text})" for node in parsed.offsets]
+    constant = [] if () in inside + outside else ["0"]
+    return f"{parsed.response.text} ~ {' + '.join([*constant, *spelled(outside), *offsets, bar])}"
