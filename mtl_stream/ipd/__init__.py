@@ -1,0 +1,1 @@
+"""The full-data (IPD) estimator, and its comparison with the streamed one."""
