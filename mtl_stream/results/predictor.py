@@ -1,0 +1,239 @@
+"""Predictions for one block of rows."""
+
+import threading
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mtl_stream.accelerate import kernel
+from mtl_stream.errors import DataError, ModelError, suggest
+from mtl_stream.families import FAMILIES
+from mtl_stream.formula.design import total_offset
+from mtl_stream.formula.expressions import evaluate_numbers
+from mtl_stream.formula.features import Factors
+from mtl_stream.formula.syntax import Node
+from mtl_stream.results.inference import check_level
+from mtl_stream.results.matching import UnitFinder
+from mtl_stream.sources.base import Block
+
+if TYPE_CHECKING:
+    from mtl_stream.results.fit import Fit
+
+_LEVELS = ("unit", "subgroup", "population")
+_SCALES = ("response", "link")
+_TILE = 256
+_CENTRED_VALUES = 1 << 17  # at once, so that they stay in the cache
+
+
+@kernel
+def _add_term(
+    eta: np.ndarray, column: np.ndarray, coefficients: np.ndarray, places: np.ndarray
+) -> bool:
+    """Add the column times its one coefficient, or each row's. Tell whether it is ever infinite."""
+    infinite = False
+    if len(coefficients) == 1:
+        shared = coefficients[0]
+        for row in range(len(eta)):
+            eta[row] += column[row] * shared
+            infinite |= abs(column[row]) == np.inf
+    else:
+        for row in range(len(eta)):
+            eta[row] += column[row] * coefficients[np.uint32(places[row])]
+            infinite |= abs(column[row]) == np.inf
+    return infinite
+
+
+@kernel
+def _add_forms(
+    out: np.ndarray, w: np.ndarray, shared: np.ndarray, own: np.ndarray, places: np.ndarray
+) -> None:
+    """Add w' shared w + z' own[place] z for each column w of (k, rows). z is its first q."""
+    for start in range(0, len(out), _TILE):
+        total = out[start : start + _TILE]
+        for a in range(len(shared)):
+            left = w[a, start : start + _TILE]
+            for b in range(a + 1):
+                right, weight = w[b, start : start + _TILE], shared[a, b] * (1 + (a != b))
+                for row in range(len(total)):
+                    total[row] += weight * left[row] * right[row]
+        for row in range(start, start + len(total)):
+            place, value = places[row], 0.0
+            for a in range(own.shape[1]):
+                inner = 0.5 * own[place, a, a] * w[a, row]
+                for b in range(a):
+                    inner += own[place, a, b] * w[b, row]
+                value += inner * w[a, row]
+            out[row] += 2 * value
+
+
+def _coefficients(fit: "Fit", level: str, spread: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return working theta (m, q), and with `spread` its covariance (m, q, q).
+
+    The last is an unseen unit's. The fit's units come before it, except at the population level.
+    """
+    population, units = fit.solution.population, fit.solution.units
+    (n_subgroups, q), groups = population.alpha.shape, []
+    if level != "population":
+        membership = units.membership(n_subgroups)
+        if level == "unit":
+            groups.append((units.theta, membership, units.borrowed))
+        else:
+            groups.append((membership.T @ population.alpha, membership, np.eye(q)[None]))
+    share = population.share[:, None]
+    groups.append((share.T @ population.alpha, share, np.eye(q)[None]))
+    theta = np.concatenate([group[0] for group in groups])
+    if not spread:
+        return theta, None
+    return theta, np.concatenate([population.theta_covariance(*group[1:]) for group in groups])
+
+
+def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        hint = "For an interval, give interval=0.95." if isinstance(value, float) else ""
+        raise ModelError(f"There is no {option} {value!r}. {hint or suggest(str(value), choices)}")
+
+
+class Predictor:
+    """What prediction needs of a fit. Threads may share one, and it can travel to a worker."""
+
+    def __init__(self, fit: "Fit", level: str, interval: float | None, scale: str) -> None:
+        _check_choice("level", level, _LEVELS)
+        _check_choice("scale", scale, _SCALES)
+        if interval is not None:
+            check_level(interval)
+        basis, population, design = fit.solution.basis, fit.solution.population, fit.design
+        self.design, self._local = design, threading.local()
+        self.outputs = ["prediction"] + ["lower", "upper"] * (interval is not None)
+        self._quantile = interval and NormalDist().inv_cdf((1 + interval) / 2)
+        self._family = "gaussian" if scale == "link" else fit.family
+        self._unit_family = None
+        if self._family == "mixed":
+            names = np.asarray(fit.unit_family, str)
+            self._unit_family = np.select(
+                [names == name for name in FAMILIES], [each.code for each in FAMILIES.values()]
+            )
+        by_unit = level != "population" or self._family == "mixed"
+        self._units = fit.units if by_unit else None
+        self._noise = fit.sigma2 if interval and fit.family == "gaussian" else 0.0
+        self._weights = design.weights if self._noise else None
+
+        theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")
+        by_term = np.array(basis.theta(theta, population.beta).T, order="C")
+        self._coefficients = [*by_term, *basis.beta(population.beta)[:, None]]
+        self._spread = None
+        if spread is not None:
+            # Both forms act on the user's centred columns, where nothing cancels.
+            q, n_alpha = basis.q, population.alpha.size
+            z, x = basis.matrix[:q, :q] / basis.y_scale, basis.matrix[:-1, q:-1] / basis.y_scale
+            shared = x @ population.covariance[n_alpha:, n_alpha:] @ x.T
+            self._spread = basis.centre[:-1], shared, np.ascontiguousarray(z @ spread @ z.T)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_local": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_local": threading.local()}
+
+    def columns(self, offered: Any) -> list[str]:
+        """Return the columns to read. The unit's are optional where they do not count."""
+        parsed = self.design.parsed
+        names = [name for node in (*parsed.factors, *parsed.offsets) for name in node.columns()]
+        names += [self._weights] if self._weights else []
+        units = [name for name in parsed.units if self._units is not None or name in offered]
+        return list(dict.fromkeys(names + units)) or list(offered[:1])
+
+    def _find(self, block: Block) -> np.ndarray | None:
+        if self._units is None:
+            return None
+        if not hasattr(self._local, "finder"):
+            self._local.finder = UnitFinder(self._units)
+        return self._local.finder([block[name] for name in self.design.units])
+
+    def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
+        """Return an array for each of `outputs`, and the number of rows of unseen units."""
+        design = self.design
+        factors = Factors(design.parsed, block, categories=design.levels)
+        eta = np.zeros(factors.n_rows)
+        if design.levels:
+            if np.any(factors.outside(design.levels)):
+                design.evaluate(block)  # names an unseen category
+            eta[factors.incomplete()] = np.nan
+
+        found, n_unseen = self._find(block), 0
+        if found is not None and found.min(initial=0) < 0:
+            eta[found < 0] = np.nan
+            found = np.maximum(found, 0)
+        if found is not None and len(self._coefficients[0]) > 1:
+            places = found
+            n_unseen = int(np.count_nonzero(found == len(self._coefficients[0]) - 1))
+        else:
+            places = np.zeros(len(eta), np.int32)
+
+        for feature, coefficients in zip(design.features, self._coefficients, strict=True):
+            _add(eta, factors.column(feature), coefficients, places, feature.name)
+        if (offset := total_offset(design.parsed, block)) is not None:
+            _add(eta, offset, np.ones(1), places, "The offset")
+        if self._spread is None:
+            return [eta], n_unseen
+        variance = self._variance(factors, places) + self._noise / self._row_weights(block)
+        return self._to_scale(eta, variance, found), n_unseen
+
+    def _variance(self, factors: Factors, places: np.ndarray) -> np.ndarray:
+        """Return the variance of the linear predictor."""
+        assert self._spread is not None
+        (centre, shared, own), variance = self._spread, np.zeros(factors.n_rows)
+        columns = [factors.column(feature) for feature in self.design.features]
+        step = max(_TILE, _CENTRED_VALUES // len(columns))
+        centred = np.empty((len(columns), step))
+        for start in range(0, len(variance), step):
+            rows = slice(start, start + step)
+            for line, column, middle in zip(centred, columns, centre, strict=True):
+                np.subtract(column[rows], middle, out=line[: len(variance[rows])])
+            _add_forms(variance[rows], centred, shared, own, places[rows])
+        return np.maximum(variance, 0.0, out=variance)
+
+    def _row_weights(self, block: Block) -> np.ndarray | float:
+        if self._weights is None:
+            return 1.0
+        weights = evaluate_numbers(Node("column", value=self._weights), block)
+        if (weights < 0).any():
+            raise DataError(f"{self._weights!r} has a negative weight. Weights are 0 or more.")
+        return np.where(weights > 0, weights, np.nan)
+
+    def _to_scale(
+        self, eta: np.ndarray, variance: np.ndarray, found: np.ndarray | None
+    ) -> list[np.ndarray]:
+        if self._unit_family is None:
+            return self._through_link(FAMILIES[self._family], eta, variance)
+        assert found is not None
+        if (found == len(self._unit_family)).any():
+            raise DataError(
+                "The data hold a unit that the fit has not seen, so its family is not known. "
+                "Leave it out, or predict on the link scale."
+            )
+        codes, outputs = self._unit_family[found], np.empty((len(self.outputs), len(eta)))
+        for family in FAMILIES.values():
+            rows = codes == family.code
+            outputs[:, rows] = self._through_link(family, eta[rows], variance[rows])
+        return list(outputs)
+
+    def _through_link(self, family: Any, eta: np.ndarray, variance: np.ndarray) -> list[np.ndarray]:
+        with np.errstate(over="ignore"):
+            outputs = [family.mean(eta, variance)]
+            if self._quantile:
+                margin = self._quantile * np.sqrt(variance)
+                outputs += [family.inverse_link(eta - margin), family.inverse_link(eta + margin)]
+        return outputs
+
+
+def _add(
+    eta: np.ndarray, column: np.ndarray, coefficients: np.ndarray, places: np.ndarray, name: str
+) -> None:
+    # Read-only and of two types, so that the kernel compiles at most twice.
+    values = np.ascontiguousarray(column, None if column.dtype == np.float32 else np.float64).view()
+    values.flags.writeable = False
+    if _add_term(eta, values, coefficients, places):
+        raise DataError(
+            f"{name} is infinite or undefined in some rows. Mend those values or make them missing."
+        )

@@ -1,0 +1,44 @@
+"""Small data sets with known subgroups, for the tests of what is done with a fit."""
+
+import numpy as np
+import pandas as pd
+
+FORMULA = "y ~ x + (1 + z | unit)"
+ALPHA = np.array([[0.0, 2.0], [4.0, -2.0], [-4.0, -1.0]])
+AWKWARD = ["<script>alert(1)</script>", "=1+1", "+cmd", "@sum", "-2+3", "'=x", "0101", "NA", "-7"]
+
+
+def draw(n_units=45, rows=20, seed=0, ids=None):
+    """Return shuffled rows of `FORMULA`. Unit i is in subgroup i % 3, and sigma2 is 1."""
+    rng = np.random.default_rng(seed)
+    theta = ALPHA[np.arange(n_units) % 3] + rng.normal(0, 0.4, (n_units, 2))
+    unit = rng.permutation(np.repeat(np.arange(n_units), rows))
+    x, z, noise = rng.normal(size=(3, len(unit)))
+    y = 1.5 * x + theta[unit, 0] + theta[unit, 1] * z + noise
+    named = unit if ids is None else np.asarray(ids)[unit]
+    return pd.DataFrame({"unit": named, "x": x, "z": z, "y": y})
+
+
+def awkward_rows():
+    """Return rows whose first units are named `AWKWARD`, and whose slope is named as markup."""
+    ids = AWKWARD + [f"store {number}" for number in range(45 - len(AWKWARD))]
+    return draw(ids=ids).rename(columns={"z": "<b>$z_$</b>", "x": "=x"})
+
+
+AWKWARD_FORMULA = "y ~ `=x` + (1 + `<b>$z_$</b>` | unit)"
+
+
+def grid(n_lat=6, n_lon=8, n_times=25):
+    """Return a Dataset over (time, lat, lon) whose west and east differ, with one masked cell."""
+    import xarray as xr
+
+    rng, dims = np.random.default_rng(0), ("time", "lat", "lon")
+    z, noise = rng.normal(size=(2, n_times, n_lat, n_lon))
+    x, slope = rng.normal(size=n_times), np.where(np.arange(n_lon) < n_lon // 2, 3.0, -3.0)
+    y = x[:, None, None] + (slope + rng.normal(0, 0.3, (n_lat, n_lon))) * z + noise
+    z[:, 0, 0] = np.nan
+    coords = {"lat": np.linspace(50.1, 30.1, n_lat), "lon": np.linspace(-120.3, -80.3, n_lon)}
+    return xr.Dataset({"y": (dims, y), "z": (dims, z), "x": ("time", x)}, coords)
+
+
+GRID_FORMULA = "y ~ x + (1 + z | lat:lon)"
