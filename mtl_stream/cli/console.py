@@ -1,0 +1,60 @@
+"""What goes to stderr: notes, warnings and progress."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+PROGRAM = "mtl-stream"
+_BAR_DELAY = 0.5  # seconds; quicker work shows no bar
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
+
+
+def note(message: str) -> None:
+    """Write one line, above any bar."""
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""
+    print(f"{clear}{PROGRAM}: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
+
+
+def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    note(f"warning: {message}")
+
+
+@contextmanager
+def progress(task: str) -> Iterator[Callable[[int, int | None], None] | None]:
+    """Yield the `progress` callback that draws a bar, or None if stderr is not a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=task, unit=" rows", unit_scale=True, leave=False, delay=_BAR_DELAY) as bar:
+
+        def advance(done: int, total: int | None) -> None:
+            bar.total, bar.bar_format = total, _BAR_FORMAT if total else None
+            bar.unit_scale = not total or total > 9999
+            if done < bar.n:  # another pass has begun
+                bar.reset()
+            bar.update(done - bar.n)
+
+        yield advance
+
+
+@contextmanager
+def announce_compiling() -> Iterator[None]:
+    """Say so, once, if Numba has to compile: that happens only where its cache has no kernel."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        told = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.told:
+                self.told = True
+                note("compiling for this machine; later runs skip this step")
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Announcer()):
+        yield

@@ -1,0 +1,75 @@
+"""Results as strict JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from mtl_stream.datasets import Simulation
+    from mtl_stream.results.fit import Fit
+    from mtl_stream.summaries.summaries import Summaries
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records")
+    if isinstance(value, Mapping | pd.Series):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    absent = value is pd.NA or (isinstance(value, float) and not math.isfinite(value))
+    return None if absent else value
+
+
+def to_json(payload: Mapping[str, Any]) -> str:
+    """Return JSON in which a table is a list of rows, and NaN and infinity are null."""
+    return json.dumps(_plain(payload), indent=2, allow_nan=False)
+
+
+def _by_unit(values: pd.Series) -> dict[str, Any]:
+    """Key by the ids as text. Several columns are joined by ':', and their own ':' is escaped."""
+    if values.index.nlevels == 1:
+        return dict(zip(map(str, values.index), values.tolist(), strict=True))
+    escapes = str.maketrans({":": r"\:", "\\": r"\\"})
+    keys = (":".join(str(part).translate(escapes) for part in unit) for unit in values.index)
+    return dict(zip(keys, values.tolist(), strict=True))
+
+
+def _attributes(owner: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name in names.split()}
+
+
+def of_summaries(summaries: "Summaries") -> dict[str, Any]:
+    return _attributes(summaries, "formula n_rows n_units n_dropped bytes_read") | {
+        "bytes_kept": summaries.nbytes
+    }
+
+
+def of_fit(fit: "Fit", *, clustered: bool = False) -> dict[str, Any]:
+    from mtl_stream.results.text import findings
+
+    return {
+        **_attributes(fit, "formula family method penalty n_rows n_units n_dropped n_subgroups"),
+        "sizes": fit.sizes.tolist(),
+        "findings": findings(fit),
+        **_attributes(fit, "converged singular beta alpha sigma2 dispersion loglik"),
+        "psi": fit.psi.to_dict(),
+        "clustered": clustered,
+        "coefficients": fit.coef_table(clustered=clustered),
+        "resources": fit.stages,
+        **_attributes(fit, "bytes_read bytes_kept"),
+        "labels": _by_unit(fit.labels),
+    }
+
+
+def of_truth(truth: "Simulation") -> dict[str, Any]:
+    return _attributes(truth, "formula beta alpha sigma2") | {
+        "psi": truth.psi.to_dict(),
+        "labels": _by_unit(truth.labels),
+    }
