@@ -104,6 +104,12 @@ def test_a_column_that_is_missing_at_first_is_still_numbers(save, small_blocks, 
         assert cells(read(data)["x"]) == [None] * 1000 + [2.5] * 1000
 
 
+def test_ids_that_pandas_wrote_as_floats_are_integers(save):
+    got = read(save("a,b,c\n7.0,1.0,08.01.2024\n,1.10,09.01.2024\n"), ids=["a", "b"])
+    assert [cells(got[name]) for name in "ab"] == [[7, None], ["1.0", "1.10"]]
+    assert got["c"][0] == "08.01.2024"
+
+
 def test_booleans_and_dates(save):
     got = read(save("day,at,open\n2020-02-01,2020-02-01T01:00:00+01:00,TRUE\n,,false\n"))
     assert cells(got["day"]) == cells(got["at"]) == [pd.Timestamp("2020-02-01"), None]

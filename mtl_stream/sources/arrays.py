@@ -85,7 +85,7 @@ class Variable(ABC):
 
     def whole(self) -> np.ndarray:
         """Return all the values, decoded and flat."""
-        stored = self.reader("id")(tuple(slice(0, size) for size in self.shape))
+        stored = self.reader("response")(tuple(slice(0, size) for size in self.shape))
         column = self.decode(np.array(stored).reshape(-1), "id")
         return column.values[column.codes] if isinstance(column, Coded) else column
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 from dask.delayed import Delayed
 
 from mtl_stream.sources.base import BLOCK_ROWS, Block, Part, Role, Source, require, roles_of, split
-from mtl_stream.sources.columns import from_batches
+from mtl_stream.sources.columns import block_rows, from_batches
 
 
 def _table_blocks(table: pa.Table, roles: dict[str, Role]) -> Iterator[Block]:
-    return from_batches(table.to_batches(BLOCK_ROWS), roles)
+    return from_batches(table.to_batches(block_rows(table.schema.types)), roles)
 
 
 def _table_parts(table: pa.Table, roles: dict[str, Role], n_parts: int) -> list[Part | Delayed]:

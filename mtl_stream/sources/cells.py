@@ -29,6 +29,7 @@ _NUMBER_LIKE = re.compile(
     r"\s?[%$€£¥)-]?"
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.]*(?:Z|[-+][\d:]+)?)?")
+_DOTTED = re.compile(r"\d+\.\d\d?\.\d")  # dates and versions
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FRACTION = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
 
@@ -42,7 +43,7 @@ class CellError(ValueError):
 
 
 def is_number_like(cell: str) -> bool:
-    return _NUMBER_LIKE.fullmatch(cell) is not None
+    return _NUMBER_LIKE.fullmatch(cell) is not None and not _DOTTED.match(cell)
 
 
 def kind_of(sample: Iterable[str]) -> Kind | None:
@@ -99,6 +100,16 @@ def _plain_integers(cells: pa.Array) -> pa.Array | None:
     return None
 
 
+def _integer_ids(cells: pa.Array) -> pa.Array | None:
+    """Return ids as integers if all are plain, or all end in the `.0` of a float column."""
+    if (integers := _plain_integers(cells)) is not None:
+        return integers
+    cells = _without_markers(cells)
+    if pc.all(pc.match_substring_regex(cells, r"[.,]0+$")).as_py():
+        cells = pc.replace_substring_regex(cells, r"[.,]0+$", "")
+    return _plain_integers(cells)
+
+
 def _floats(cells: pa.Array, decimal: str | None) -> pa.Array:
     if decimal == "." and (values := _cast(cells, pa.float64())) is not None:
         return values
@@ -136,7 +147,9 @@ def _spelling_matters(cells: pa.Array, values: pa.Array) -> bool:
 def _numbers(cells: pa.Array, name: str, role: Role, decimal: str | None) -> Column:
     if role == "value":
         return from_arrow(_floats(cells, decimal), name, role)
-    if (integers := _plain_integers(cells)) is None:
+    if role == "id":
+        integers = _integer_ids(cells)
+    elif (integers := _plain_integers(cells)) is None:
         cells = _without_markers(cells)
         integers = _plain_integers(cells)
     if integers is not None:
@@ -158,7 +171,7 @@ def _numerals(cells: pa.Array, name: str, decimal: str | None) -> Coded:
 
 def are_plain_integers(cells: pa.Array) -> bool:
     """Return whether ids are all integers with no leading zero, plus sign or other mark."""
-    return _plain_integers(_without_markers(pc.unique(cells))) is not None
+    return _integer_ids(pc.unique(cells)) is not None
 
 
 def read_cells(

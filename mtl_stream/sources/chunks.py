@@ -27,24 +27,24 @@ class PlainChunks:
     compressor: str | None
     checksum: bool
 
-    def read(self, place: Location, key: str, out: np.ndarray) -> np.ndarray:
-        """Return the chunk at `key`, which has the shape and type of `out` and may be `out`.
+    def read(self, place: Location, key: str, out: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+        """Return the chunk at `key`, shaped like `out`, in the memory of `out` or `scratch`.
 
-        Raises FileNotFoundError for an absent chunk, and ValueError or RuntimeError for a
-        damaged one.
+        `scratch` holds bytes, and somewhat more than a chunk has. Raises FileNotFoundError for
+        an absent chunk, and ValueError or RuntimeError for a damaged one.
         """
         if place.is_local:
-            with open(f"{place.path}/{key}", "rb", buffering=0) as file:
-                stored = file.readall()
+            with open(f"{place.path}/{key}", "rb") as file:
+                stored = scratch[: file.readinto(scratch.data)]
         else:
-            stored = place.fs.cat_file(f"{place.path}/{key}")
+            stored = np.frombuffer(place.fs.cat_file(f"{place.path}/{key}"), np.uint8)
         if self.checksum and google_crc32c.value(stored) != _CRC_RESIDUE:
             raise ValueError("its checksum does not match")
-        payload = memoryview(stored)[: -4 if self.checksum else None]
+        payload = stored[: -4 if self.checksum else None]
         if self.compressor is None:
-            return np.frombuffer(payload, out.dtype).reshape(out.shape)
+            return payload.view(out.dtype).reshape(out.shape)
         codec = _COMPRESSORS[self.compressor]()
-        if self._decoded_size(payload) != out.nbytes:
+        if self._decoded_size(payload.data) != out.nbytes:
             # A codec would leave the rest of `out` as it was.
             return np.frombuffer(codec.decode(payload), out.dtype).reshape(out.shape)
         codec.decode(payload, out)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_stream.errors import DataError
-from mtl_stream.sources.base import Block, Coded, Column, Role, with_gaps
+from mtl_stream.sources.base import BLOCK_ROWS, Block, Coded, Column, Role, with_gaps
 
 
 def _unusable(name: str, kind: object) -> DataError:
@@ -39,10 +39,15 @@ def codes_of(array: pa.DictionaryArray) -> np.ndarray:
     return (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
 
 
+def _joined(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
 def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Column:
     """Return an Arrow array as a column, without a copy where it has no nulls."""
-    if isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    array = _joined(array)
     kind = array.type
     if pa.types.is_float64(kind) or pa.types.is_float32(kind):
         return array.to_numpy(zero_copy_only=False)
@@ -73,16 +78,56 @@ def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Colu
     raise _unusable(name, kind)
 
 
+class SharedLevels:
+    """Codes a text column against the levels of earlier blocks, while most of them recur.
+
+    Making Python strings and numbering them is the main cost of text, and this does it once.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._known: pa.Array | None = None
+        self._values = np.empty(0, object)
+
+    def __call__(self, array: pa.Array | pa.ChunkedArray) -> Column:
+        array = pc.dictionary_encode(_joined(array))
+        codes, found = codes_of(array), array.dictionary
+        if found.null_count:
+            return from_arrow(array, self._name, "id")
+        if pa.types.is_string_view(found.type) or pa.types.is_binary_view(found.type):
+            found = found.cast(pa.large_string())
+        if self._known is not None and self._known.equals(found):
+            return Coded(codes, self._values)
+        places = None if self._known is None else pc.index_in(found, self._known)
+        if places is None or 2 * places.null_count >= len(found) or len(self._values) > 1 << 22:
+            self._known, self._values = found, _levels(found, self._name)
+            return Coded(codes, self._values)
+        table = np.append(places.fill_null(-1).to_numpy(), np.int32(-1))
+        if places.null_count:
+            new = found.filter(places.is_null())
+            table[np.flatnonzero(table[:-1] < 0)] = len(self._values) + np.arange(len(new))
+            self._known = pa.concat_arrays([self._known, new])
+            self._values = np.append(self._values, _levels(new, self._name))
+        return Coded(table.take(codes), self._values)
+
+
+def block_rows(kinds: Iterable[pa.DataType]) -> int:
+    """Return the rows for a block. With text it is longer, so that its levels recur."""
+    kinds = list(kinds)
+    text = any(is_text(kind) or pa.types.is_dictionary(kind) for kind in kinds)
+    return BLOCK_ROWS * min(8, max(1, 80 // len(kinds))) if text else BLOCK_ROWS
+
+
 def from_batches(batches: Iterable[pa.RecordBatch], roles: dict[str, Role]) -> Iterator[Block]:
-    """Yield the columns that `roles` names. Batches with equal dictionaries share their levels."""
-    known: dict[str, tuple[pa.Array, np.ndarray]] = {}
+    """Yield the columns that `roles` names."""
+    shared = {name: SharedLevels(name) for name in roles}
 
     def read(array: pa.Array, name: str) -> Column:
-        if not pa.types.is_dictionary(array.type) or array.dictionary.null_count:
-            return from_arrow(array, name, roles[name])
-        if name not in known or not known[name][0].equals(array.dictionary):
-            known[name] = array.dictionary, _levels(array.dictionary, name)
-        return Coded(codes_of(array), known[name][1])
+        if is_text(getattr(array.type, "value_type", array.type)) and not pa.types.is_nested(
+            array.type
+        ):
+            return shared[name](array)
+        return from_arrow(array, name, roles[name])
 
     for batch in batches:
         if batch.num_rows:

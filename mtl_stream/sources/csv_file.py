@@ -117,6 +117,8 @@ class _Reader:
             raise DataError(
                 f"Column {name!r} of {self._place}{where} holds {error}. Write numbers without "
                 "units or thousands separators, and leave missing values empty."
+                + " If it holds ids, name it in ids=."
+                * (self._roles[name] == "copy")
             ) from None
 
     def _refuse_totals(self, batch: pa.RecordBatch) -> None:

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 from dask.delayed import Delayed, delayed
 
 from mtl_stream.sources.base import (
     BLOCK_ROWS,
     Block,
     Coded,
+    Column,
     Part,
     Role,
     Source,
@@ -18,7 +20,7 @@ from mtl_stream.sources.base import (
     roles_of,
     split,
 )
-from mtl_stream.sources.columns import from_pandas
+from mtl_stream.sources.columns import SharedLevels, block_rows, from_pandas
 
 
 def _names(frame: pd.DataFrame) -> list[str]:
@@ -39,6 +41,10 @@ def _arrays(frame: pd.DataFrame, columns: Collection[str]) -> dict[str, Any]:
     }
 
 
+def _is_text(values: Any) -> bool:
+    return isinstance(values.dtype, pd.StringDtype) or str(values.dtype).endswith("string[pyarrow]")
+
+
 def _blocks(arrays: dict[str, Any], roles: dict[str, Role], n_rows: int) -> Iterator[Block]:
     # Converted whole, so that every block shares one array of levels.
     categories = {
@@ -46,14 +52,18 @@ def _blocks(arrays: dict[str, Any], roles: dict[str, Role], n_rows: int) -> Iter
         for name, values in arrays.items()
         if isinstance(values, pd.Categorical)
     }
-    for start in range(0, n_rows, BLOCK_ROWS):
-        rows = slice(start, start + BLOCK_ROWS)
-        yield {
-            name: Coded(whole.codes[rows], whole.values)
-            if isinstance(whole := categories.get(name), Coded)
-            else from_pandas(arrays[name][rows], name, role)
-            for name, role in roles.items()
-        }
+    text = {name: SharedLevels(name) for name, values in arrays.items() if _is_text(values)}
+    step = block_rows(pa.string() if name in text else pa.null() for name in roles)
+
+    def read(name: str, rows: slice) -> Column:
+        if isinstance(whole := categories.get(name), Coded):
+            return Coded(whole.codes[rows], whole.values)
+        if name in text:
+            return text[name](pa.array(arrays[name][rows]))
+        return from_pandas(arrays[name][rows], name, roles[name])
+
+    for start in range(0, n_rows, step):
+        yield {name: read(name, slice(start, start + step)) for name in roles}
 
 
 class PandasSource(Source):

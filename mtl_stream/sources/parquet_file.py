@@ -6,8 +6,8 @@ from functools import partial
 import pyarrow.parquet as pq
 from dask.delayed import Delayed
 
-from mtl_stream.sources.base import BLOCK_ROWS, Block, Part, Role, require, roles_of, split
-from mtl_stream.sources.columns import from_batches, is_text
+from mtl_stream.sources.base import Block, Part, Role, require, roles_of, split
+from mtl_stream.sources.columns import block_rows, from_batches, is_text
 from mtl_stream.sources.location import Location, StoredSource
 
 
@@ -22,10 +22,11 @@ def _blocks(
             buffer_size=1 << 20,
             page_checksum_verification=True,
         )
+        rows = block_rows(file.schema_arrow.field(name).type for name in roles)
         batches = (
             batch
             for group in groups
-            for batch in file.iter_batches(BLOCK_ROWS, [group], list(roles), use_threads=False)
+            for batch in file.iter_batches(rows, [group], list(roles), use_threads=False)
         )
         yield from from_batches(batches, roles)
 

@@ -74,6 +74,9 @@ class _ChunkReader:
         self._values = np.empty(0)
         self._dtype = variable.array.dtype
         self._chunk = np.empty(variable.chunks if variable.plain else 0, self._dtype)
+        # Fresh memory costs more in page faults than the read itself, so it is all reused.
+        self._scratch = np.empty(self._chunk.nbytes * 9 // 8 + 4096, np.uint8)
+        self._joined = np.empty(0, self._dtype)
         self._fill = variable.array.fill_value
         self._verdicts: dict[Index, bool] = {}
         self.doubt: Exception | None = None
@@ -131,11 +134,15 @@ class _ChunkReader:
     def _directly(self, cover: Region, pieces: list[Any]) -> tuple[np.ndarray, list[Any]]:
         variable, absent = self._variable, []
         assert variable.plain is not None
-        shape = [span.stop - span.start for span in cover]
-        values = np.empty(shape if len(pieces) != 1 else 0, self._dtype)
+        shape = tuple(span.stop - span.start for span in cover)
+        if len(pieces) != 1 and self._joined.shape != shape:
+            self._joined = np.empty(shape, self._dtype)
+        values = self._joined
         for index, piece in pieces:
             try:
-                chunk = variable.plain.read(variable.place, variable.key(index), self._chunk)
+                chunk = variable.plain.read(
+                    variable.place, variable.key(index), self._chunk, self._scratch
+                )
             except FileNotFoundError:
                 chunk = np.full_like(self._chunk, self._fill or 0)
                 absent.append((index, piece))
