@@ -1,12 +1,13 @@
 """Results as Zarr stores that are either whole or absent.
 
 A store is written beside its destination and then moved into place. The store that it replaces
-waits at `<path>.previous` until the move is over, and `load` looks there if a move was cut short.
+waits at `<path>.mtl-replaced` until then, and `load` looks there if a move was cut short.
 """
 
 import json
 import os
 import re
+import shutil
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ Options: TypeAlias = Mapping[str, Any] | None
 
 FORMAT_VERSION = 1
 _MARKER = "zarr.json"  # the root's metadata: a folder without it is not a store
+REPLACED = ".mtl-replaced"
 _CHUNK_BYTES = 8 << 20
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -40,6 +42,11 @@ def display(path: Path) -> str:
     """
     text = os.fspath(path)
     return re.sub(r"(?<=://)[^?]*@|\?.*", "", text) if "://" in text else text
+
+
+def _cause(error: OSError) -> str:
+    """Describe `error` without its own text, which can quote a URL's credentials."""
+    return os.strerror(error.errno) if error.errno else type(error).__name__
 
 
 def _locate(path: Path, storage_options: Options) -> tuple[Any, str]:
@@ -60,7 +67,8 @@ def _remove(fs: Any, root: str) -> None:
     with suppress(FileNotFoundError):
         fs.rm_file(f"{root}/{_MARKER}")
     with suppress(FileNotFoundError):
-        fs.rm(root, recursive=True)
+        # fsspec would read the brackets in a local name as a pattern.
+        shutil.rmtree(root) if isinstance(fs, LocalFileSystem) else fs.rm(root, recursive=True)
 
 
 def remove(path: Path, *, storage_options: Options = None) -> None:
@@ -105,7 +113,9 @@ def check_destination(
         return
     if not overwrite:
         raise StoreError(f"{display(path)} exists. Choose another path, or ask to overwrite it.")
-    attrs = _root_attrs(fs, root) or _root_attrs(fs, f"{root}.previous")
+    attrs = _root_attrs(fs, root)
+    if attrs is None and not isinstance(fs, LocalFileSystem):  # a copy that was cut short
+        attrs = _root_attrs(fs, root + REPLACED)
     results = {"summaries", "fit"}
     found = attrs["kind"].removeprefix("mtl_stream.") if attrs else None
     if found != kind and not {found, kind} <= results:
@@ -123,15 +133,11 @@ def atomic_directory(
 
     The store's root attributes must include `stamp(kind)`.
     """
-    check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
     fs, root = _locate(path, storage_options)
     local = isinstance(fs, LocalFileSystem)
-    staging, previous = f"{root}.partial-{uuid.uuid4().hex[:8]}", f"{root}.previous"
-    if fs.exists(f"{previous}/{_MARKER}" if not local else previous) and (
-        _root_attrs(fs, previous) is None
-    ):
-        raise StoreError(f"{display(path)}.previous is in the way of a safe save. Rename it.")
+    staging, previous = f"{root}.partial-{uuid.uuid4().hex[:8]}", root + REPLACED
     try:
+        check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
         if local:
             os.makedirs(staging)
         yield staging if local else fs.unstrip_protocol(staging)
@@ -141,12 +147,10 @@ def atomic_directory(
         if _root_attrs(fs, root) is not None:
             _move(fs, root, previous)
         _move(fs, staging, root)
-        with suppress(FileNotFoundError):
-            _move(fs, previous, staging) if local else _remove(fs, previous)
+        _remove(fs, previous)
     except OSError as error:
-        cause = error.strerror or type(error).__name__
         raise StoreError(
-            f"Cannot write {display(path)}: {cause}. What was saved there before is kept."
+            f"Cannot write {display(path)}: {_cause(error)}. What was saved there before is kept."
         ) from None
     finally:
         with suppress(OSError):
@@ -170,9 +174,10 @@ def _open_group(fs: Any, root: str, storage_options: Options, **options: Any) ->
 
 def _write_array(group: Any, name: str, variable: "xr.Variable") -> None:
     values, attrs = np.asarray(variable.values), dict(variable.attrs)
-    if values.dtype.kind == "M":  # CF time, which xarray decodes too
-        unit = np.datetime_data(values.dtype)[0]
-        attrs |= {"units": f"{_TIME_UNITS[unit]} since 1970-01-01", "datetime_unit": unit}
+    if values.dtype.kind in "Mm":  # CF time, which xarray decodes too
+        unit = _TIME_UNITS[np.datetime_data(values.dtype)[0]]
+        origin = " since 1970-01-01" if values.dtype.kind == "M" else ""
+        attrs |= {"units": unit + origin, "time_type": values.dtype.name}
         values = values.view(np.int64)
     text = values.dtype.kind in "OUT"
     if text and pd.api.types.infer_dtype(values.ravel(), skipna=False) not in ("string", "empty"):
@@ -217,9 +222,12 @@ def save(
 
 def _find(path: Path, storage_options: Options) -> tuple[Any, str, dict[str, Any]] | None:
     fs, root = _locate(path, storage_options)
-    for place in (root, f"{root}.previous"):
-        if (attrs := _root_attrs(fs, place)) is not None:
-            return fs, place, attrs
+    try:
+        for place in (root, root + REPLACED):
+            if (attrs := _root_attrs(fs, place)) is not None:
+                return fs, place, attrs
+    except OSError as error:
+        raise StoreError(f"Cannot read {display(path)}: {_cause(error)}.") from None
     return None
 
 
@@ -242,9 +250,9 @@ def _read_array(group: Any, name: str, shown: str) -> "xr.Variable":
         raise StoreError(damaged)
     if values.dtype.kind == "T":
         values = values.astype(object)
-    if unit := attrs.pop("datetime_unit", None):
+    if time_type := attrs.pop("time_type", None):
         del attrs["units"]
-        values = values.view(f"datetime64[{unit}]")
+        values = values.view(time_type)
     return xr.Variable(array.metadata.dimension_names or (), values, attrs)
 
 

@@ -1,10 +1,12 @@
 import os
+import runpy
 import signal
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import pytest
 from summary_checks import FORMULA, Blocks, assert_same, sales, write_zarr
 
@@ -100,7 +102,7 @@ def test_a_killed_pass_resumes(tmp_path):
     finished = {number for number, _ in source.log()} - {9}
     assert len(finished) >= 2
     damaged = finished.pop()
-    (checkpoint / f"part-{damaged}-of-16/mean/c/0/0").unlink()
+    next(checkpoint.glob(f"part-*-{damaged}-of-16/mean/c/0/0")).unlink()
 
     with pytest.raises(mtl.StoreError, match="The model changed"):
         mtl.summarize(source, FORMULA, where="day > 1", checkpoint=checkpoint)
@@ -125,3 +127,27 @@ def test_a_checkpoint_notices_new_data_and_keeps_to_its_own_folder(tmp_path):
     ]:
         with pytest.raises(mtl.StoreError, match=message):
             mtl.summarize(data, FORMULA, checkpoint=path)
+
+
+def test_a_checkpoint_at_a_url_with_parts_that_have_no_rows(tmp_path):
+    source, where, url = Fatal(tmp_path, victim=None), "day > 20", f"memory://{tmp_path.name}/c"
+    source.frames = [sales().query(part) for part in ("day < 3", "day == 4", "day > 4")]
+
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        mtl.summarize(source, FORMULA, where=where, checkpoint=url, threads=1, progress=interrupt)
+    resumed = mtl.summarize(source, FORMULA, where=where, checkpoint=url)
+    assert_same(resumed, mtl.summarize(sales().query(where), FORMULA))
+    assert source.reads == 3
+    assert not fsspec.filesystem("memory").find(url)
+
+
+@pytest.mark.parametrize("name", ["cluster", "pipeline"])
+def test_examples(name, cluster, monkeypatch, capsys):
+    arguments = ["--scheduler", cluster.scheduler_address] if name == "cluster" else []
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert "60 of 60 units are in their true subgroup" in capsys.readouterr().out

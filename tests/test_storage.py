@@ -22,6 +22,7 @@ INDEXES = {
     "bool": pd.Index([False, True], name="flag"),
     "date": pd.Index(np.array(["1500-01-01", "2020-02-29"], "M8[s]"), name="day"),
     "zoned": pd.DatetimeIndex(["2020-01-01 00:00:00.000000001"], tz="Asia/Tokyo", name="t"),
+    "duration": pd.to_timedelta([1, 2], unit="h").rename("lead"),
     "mixed": pd.Index([1, "1"], name=None),
     "several": pd.MultiIndex.from_arrays([["a", "a"], [2**60 + 1, 2]], names=["store", "brand"]),
 }
@@ -104,11 +105,17 @@ def test_full_disk_keeps_the_earlier_store(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_save_killed_between_the_two_moves_keeps_the_earlier_store(tmp_path):
+def test_a_failed_write_and_a_kill_between_the_moves_keep_the_earlier_store(tmp_path):
     storage.save(tmp_path / "r", result(1.0), kind="fit")
     script = """
-import os, sys, xarray as xr
-from mtl_stream import storage
+import os, resource, sys, numpy as np, xarray as xr
+from mtl_stream import StoreError, storage
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+try:
+    storage.save(sys.argv[1], xr.Dataset({"v": ("n", np.ones(9999))}), kind="fit", overwrite=True)
+    sys.exit("A write past the limit went unnoticed.")
+except StoreError:
+    pass
 rename = os.rename
 os.rename = lambda old, new: (rename(old, new), os.kill(os.getpid(), 9))
 storage.save(sys.argv[1], xr.Dataset({"s": 2.0}), kind="fit", overwrite=True)

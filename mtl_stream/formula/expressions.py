@@ -199,6 +199,9 @@ def _exact_numbers(value: Any, node: Node) -> Any:
 def _member(value: Any, options: list[Any], node: Node) -> Any:
     if isinstance(value, Coded):
         return _by_level(value, lambda levels: _member(levels, options, node))
+    alike = {"i": int, "O": str}.get(np.asarray(value).dtype.kind)
+    if all(type(option) is alike and not _DATE.fullmatch(str(option)) for option in options):
+        return pd.Index(np.atleast_1d(value)).isin(options)
     found = np.zeros(np.shape(value), bool)
     for option in options:
         found |= _compare("==", value, option, node) == 1

@@ -54,11 +54,29 @@ def _look_up(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> np.int32:
     return least
 
 
+@kernel
+def _in_use(codes: np.ndarray, size: int) -> np.ndarray:
+    """Return which places of a table of `size` entries `_look_up` would read."""
+    used = np.zeros(size, np.bool_)
+    for code in codes:
+        used[min(np.uint64(code + 1), np.uint64(size - 1))] = True
+    return used
+
+
+def _widen(integers: np.ndarray) -> np.ndarray:
+    """Return a read-only int64 array, so that each kernel compiles for one type only."""
+    view = np.require(integers, np.int64, ["C", "A"]).view()
+    view.flags.writeable = False
+    return view
+
+
 def key_type(column: Column) -> np.dtype:
     """Return the type in which a `Numbering` holds the values of `column`."""
     dtype = (column.values if isinstance(column, Coded) else column).dtype
     if dtype.kind in "iu" and dtype != np.uint64:
         return np.dtype(np.int64)
+    if dtype == np.float16:
+        return np.dtype(np.float32)
     return np.dtype(object) if dtype.kind in "UT" else dtype
 
 
@@ -73,7 +91,6 @@ class Numbering:
         self._table = np.full(_SLACK * len(self._known), -1, np.int32)
         self._levels: np.ndarray | None = None
         self._number_of_code = np.empty(0, np.int32)
-        self._scratch = np.empty(0, np.int64)
 
     def assign(self, column: Column) -> np.ndarray:
         """Return the number of each row's value: (rows,) int32."""
@@ -90,9 +107,7 @@ class Numbering:
             return out
         if self.dtype.kind == "f":
             column = np.add(column, 0.0, dtype=np.float64)  # -0.0 is 0.0
-        return self._assign_bits(
-            self._widen(column.view(np.int64) if column.itemsize == 8 else column)
-        )
+        return self._assign_bits(_widen(column.view(np.int64) if column.itemsize == 8 else column))
 
     def values(self) -> np.ndarray:
         """Return the value of each number."""
@@ -103,15 +118,6 @@ class Numbering:
             return bits.view(self.dtype)
         return (bits.view(np.float64) if self.dtype.kind == "f" else bits).astype(self.dtype)
 
-    def _widen(self, integers: np.ndarray) -> np.ndarray:
-        """Return a writable int64 array, so that each kernel compiles for one type only."""
-        if integers.dtype == np.int64 and integers.flags.carray:
-            return integers
-        if len(self._scratch) < len(integers):
-            self._scratch = np.empty(len(integers), np.int64)
-        self._scratch[: len(integers)] = integers
-        return self._scratch[: len(integers)]
-
     def _assign_bits(self, keys: np.ndarray) -> np.ndarray:
         out, done = np.empty(len(keys), np.int32), 0
         while True:
@@ -120,20 +126,20 @@ class Numbering:
                 return out
             old, self._known = self._known, np.empty(2 * self.size, np.int64)
             self._table = np.full(_SLACK * len(self._known), -1, np.int32)
-            _probe(old, self._table, self._known, 0, np.empty(len(old), np.int32))
+            _probe(_widen(old), self._table, self._known, 0, np.empty(len(old), np.int32))
 
     def _assign_codes(self, column: Coded) -> np.ndarray:
+        codes, out = _widen(column.codes), np.empty(len(column.codes), np.int32)
         if column.values is not self._levels:
             self._levels = column.values
             self._number_of_code = np.full(len(column.values) + 1, _UNSEEN, np.int32)
             self._number_of_code[0] = -1
-        table, out = self._number_of_code, np.empty(len(column.codes), np.int32)
-        if _look_up(self._widen(column.codes), table, out) == _UNSEEN:
-            used = np.zeros(len(table), bool)
-            used[column.codes] = True
-            new = np.flatnonzero(used[:-1] & (table[1:] == _UNSEEN))
-            table[new + 1] = self.assign(column.values[new])
-            _look_up(self._widen(column.codes), table, out)
+        elif _look_up(codes, self._number_of_code, out) != _UNSEEN:
+            return out
+        table = self._number_of_code
+        new = np.flatnonzero(_in_use(codes, len(table)) & (table == _UNSEEN))
+        table[new] = self.assign(column.values[new - 1])
+        _look_up(codes, table, out)
         return out
 
 

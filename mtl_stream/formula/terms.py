@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from mtl_stream.errors import FormulaError, LimitError
 from mtl_stream.formula.expressions import check
@@ -38,16 +38,16 @@ class Formula:
     common: tuple[Term, ...]
     units: tuple[str, ...]
 
-    @property
+    @cached_property
     def terms(self) -> list[Term]:
         """Every term but the intercept."""
         return [term for term in self.heterogeneous + self.common if term]
 
-    @property
+    @cached_property
     def factors(self) -> list[Node]:
         return list(dict.fromkeys(factor for term in self.terms for factor in term))
 
-    @property
+    @cached_property
     def ids(self) -> set[str]:
         """The columns whose values are identities: units and declared categories."""
         declared = (content(factor) for factor in self.factors if is_category(factor))

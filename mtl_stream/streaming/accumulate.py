@@ -111,7 +111,7 @@ class Accumulator:
     def finish(self) -> Summaries:
         """Return the summaries of the blocks added. `combine` sorts their units."""
         self._close()
-        empty = np.zeros(0)
+        empty, c = np.zeros(0), len(self._formula.terms) + 1
         result = (
             self._earlier[0]
             if self._earlier
@@ -121,8 +121,8 @@ class Accumulator:
                 units=pd.Index([]),
                 count=np.zeros(0, np.int64),
                 weight=empty,
-                mean=empty.reshape(0, 1),
-                cross=empty.reshape(0, 1),
+                mean=empty.reshape(0, c),
+                cross=empty.reshape(0, c * (c + 1) // 2),
             )
         )
         return replace(result, n_dropped=self._n_dropped, bytes_read=self._bytes_read)

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 
 import fsspec
@@ -47,7 +49,9 @@ class Checkpoint:
         }
         if storage.stored_kind(self._path, storage_options=self._options) != "checkpoint":
             by_size = min((source.n_rows or 0) // _PART_ROWS, _MAX_PARTS)
-            manifest = xr.Dataset(attrs=wanted | {"n_parts": max(n_parts, _MIN_PARTS, by_size)})
+            # Parts carry the token, so that none left by another pass is taken for this one's.
+            run = {"n_parts": max(n_parts, _MIN_PARTS, by_size), "token": uuid.uuid4().hex}
+            manifest = xr.Dataset(attrs=wanted | run)
             try:
                 storage.check_destination(
                     self._path, kind="checkpoint", overwrite=False, storage_options=self._options
@@ -64,6 +68,7 @@ class Checkpoint:
                     f"The {subject} changed since the checkpoint {storage.display(path)} was "
                     "written. Delete it to start again, or choose another path."
                 )
+        self._prefix = f"part-{found['token']}-"
         self.n_parts: int = found["n_parts"]  # the first run's, whatever the workers are now
 
     def resume(
@@ -74,7 +79,7 @@ class Checkpoint:
         blocks: Iterator[Block],
     ) -> Summaries:
         """Return the saved summaries of a part, or else compute and save them."""
-        path = f"{self._path}/part-{number}-of-{n_parts}"
+        path = f"{self._path}/{self._prefix}{number}-of-{n_parts}"
         try:
             return Summaries.load(path, storage_options=self._options)
         except StoreError:
@@ -87,8 +92,10 @@ class Checkpoint:
         """Delete the checkpoint, but nothing that someone else has put in its folder."""
         fs, root = fsspec.url_to_fs(self._path, **(self._options or {}))
         fs.invalidate_cache()
-        for part in fs.glob(f"{root}/part-*-of-*"):
-            fs.rm(part, recursive=True)
+        for entry in fs.ls(root, detail=False):
+            if self._prefix in entry:
+                storage.remove(fs.unstrip_protocol(entry), storage_options=self._options)
         fs.rm_file(f"{root}/zarr.json")
-        if fs.exists(root) and not fs.ls(root):
-            fs.rmdir(root)
+        with suppress(OSError):
+            if not fs.ls(root):
+                fs.rmdir(root)

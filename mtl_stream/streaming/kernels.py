@@ -31,9 +31,10 @@ from mtl_stream.streaming.simd import (
 # The types that are read in place, in the order of the branches of `_fetch`.
 DTYPES = tuple(map(np.dtype, ("f8", "f4", "i8", "i4", "?")))
 
-TILE = 512  # rows
+TILE = 256  # rows
 LINE = TILE + 8  # room for the last vector of a run; also keeps lines in different cache sets
-_MIN_RUN = 12  # shorter runs are faster scattered
+_MIN_RUN = 5  # shorter runs are faster scattered
+_GLANCE = 32  # rows that are checked together, in vector instructions
 _AHEAD = 8  # rows between a record's prefetch and its use
 _CACHED_BYTES = 1 << 20  # records that fit in this need no prefetch
 _TINY = np.finfo(np.float64).tiny
@@ -53,27 +54,26 @@ def _address(line: np.ndarray) -> Any:
 
 
 @kernel
-def _copy(values: np.ndarray, line: np.ndarray, probe: np.ndarray) -> None:
+def _copy(values: np.ndarray, line: np.ndarray) -> bool:
+    """Copy `values` to `line`, and tell whether all are finite."""
+    finite = True
     for row in range(len(values)):
-        value = np.float64(values[row])
-        line[row] = value
-        probe[row] += value * 0.0  # NaN unless the value is finite
+        line[row] = value = np.float64(values[row])
+        finite &= bool(abs(value) < np.inf)
+    return finite
 
 
 @kernel
-def _fetch(
-    address: int, kind: int, start: int, n: int, line: np.ndarray, probe: np.ndarray
-) -> None:
+def _fetch(address: int, kind: int, start: int, n: int, line: np.ndarray) -> bool:
     if kind == 0:
-        _copy(carray(pointer(address + 8 * start), n, np.float64), line, probe)
-    elif kind == 1:
-        _copy(carray(pointer(address + 4 * start), n, np.float32), line, probe)
-    elif kind == 2:
-        _copy(carray(pointer(address + 8 * start), n, np.int64), line, probe)
-    elif kind == 3:
-        _copy(carray(pointer(address + 4 * start), n, np.int32), line, probe)
-    else:
-        _copy(carray(pointer(address + start), n, np.uint8), line, probe)
+        return _copy(carray(pointer(address + 8 * start), n, np.float64), line)
+    if kind == 1:
+        return _copy(carray(pointer(address + 4 * start), n, np.float32), line)
+    if kind == 2:
+        return _copy(carray(pointer(address + 8 * start), n, np.int64), line)
+    if kind == 3:
+        return _copy(carray(pointer(address + 4 * start), n, np.int32), line)
+    return _copy(carray(pointer(address + start), n, np.uint8), line)
 
 
 @kernel
@@ -82,24 +82,45 @@ def _screen(
 ) -> int:
     """Blank the rows to drop. Return the line of a value that cannot be used, or -1.
 
-    `root` holds the weights, and counts as line 0.
+    `root` holds the weights, and counts as line 0. `probe` is NaN where a value is not finite.
     """
-    suspects = 0
-    for row in range(len(units)):
-        suspects += (probe[row] != 0) | (units[row] < 0) | (root[row] < _TINY)
-    for row in range(len(units) if suspects else 0):
-        if (probe[row] != 0) | (units[row] < 0) | (root[row] < _TINY):
-            dropped = units[row] < 0 or np.isnan(root[row]) or 0 <= root[row] < _TINY
-            culprit = 0
-            for j in range(1, d):
-                dropped |= np.isnan(tile[j, row])
-                if np.isinf(tile[j, row]):
-                    culprit = j
-                tile[j, row] = 0.0
-            if not dropped:
-                return culprit
-            root[row] = 0.0
+    for start in range(0, len(units), _GLANCE):
+        stop, suspect = min(start + _GLANCE, len(units)), False
+        for row in range(np.uint64(start), np.uint64(stop)):
+            suspect |= (probe[row] != 0) | (units[row] < 0) | (root[row] < _TINY)
+        for row in range(start, stop if suspect else start):
+            if (probe[row] != 0) | (units[row] < 0) | (root[row] < _TINY):
+                dropped = units[row] < 0 or np.isnan(root[row]) or 0 <= root[row] < _TINY
+                culprit = 0
+                for j in range(1, d):
+                    dropped |= np.isnan(tile[j, row])
+                    if np.isinf(tile[j, row]):
+                        culprit = j
+                    tile[j, row] = 0.0
+                if not dropped:
+                    return culprit
+                root[row] = 0.0
     return -1
+
+
+@kernel
+def _run_end(units: np.ndarray, row: int) -> int:
+    """Return where the run that starts at `row` ends. Rows without a unit do not end it."""
+    unit, end = units[row], row + 1
+    while end < len(units) and (units[end] == unit or units[end] < 0):
+        end += 1
+        while (
+            end - row >= _MIN_RUN
+            and end + _GLANCE <= len(units)
+            and units[end + _GLANCE - 1] == unit
+        ):
+            same = True
+            for k in range(_GLANCE):
+                same &= units[np.uint64(end + k)] == unit
+            if not same:
+                break
+            end += _GLANCE
+    return end
 
 
 @kernel
@@ -190,7 +211,10 @@ def add_rows(
         for row in range(n):
             probe[row], root[row] = 0.0, 1.0
         for j in range(0 if weighted else 1, d):
-            _fetch(addresses[j], kinds[j], start, n, scratch[j] if j else root, probe)
+            line = scratch[j] if j else root
+            if not _fetch(addresses[j], kinds[j], start, n, line):
+                for row in range(n):
+                    probe[row] += line[row] * 0.0
         culprit = _screen(scratch, d, ids, root, probe)
         if culprit >= 0:
             return added, culprit
@@ -201,8 +225,8 @@ def add_rows(
         while row < n:
             if distant and start + row + _AHEAD < len(units):
                 upcoming = base + units[start + row + _AHEAD] * stride
-                for line in range(upcoming, upcoming + stride + 32, 64):
-                    prefetch(line)
+                for address in range(upcoming, upcoming + stride + 32, 64):
+                    prefetch(address)
             if root[row] == 0:
                 row += 1
                 continue
@@ -212,9 +236,7 @@ def add_rows(
                 for j in range(1, d):
                     records[unit, j] = scratch[j, row]
             if run_end <= row:
-                run_end = row + 1
-                while run_end < n and (ids[run_end] == unit or ids[run_end] < 0):
-                    run_end += 1
+                run_end = _run_end(ids, row)
             if run_end - row < _MIN_RUN:
                 _add_row(tile, work, d, row, root[row], record)
                 stop, kept = row + 1, 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mtl_stream.errors import DataError
-from mtl_stream.streaming import kernels
+from mtl_stream.streaming import kernels, regrouping
 
 
 def _aligned(n_rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -35,6 +35,7 @@ class Sums:
         self._buffer, self._records = _aligned(0, self._width)
         self._count, self._log_weight = np.zeros(0, np.int64), np.zeros(0)
         self._scratch = _aligned(2 * kernels.padded(d) + 3, kernels.LINE)[1]
+        self._regrouped = np.empty((0, 0))
         self._n_units = 0
 
     def _reserve(self, n_units: int) -> None:
@@ -68,17 +69,19 @@ class Sums:
         arrays = [None if array is None else _readable(array) for array in (weights, *columns)]
         if any(array is not None and array.shape != units.shape for array in arrays):
             raise DataError("The columns of a block differ in length, so the data are damaged.")
-        added, culprit = kernels.add_rows(
-            np.array([0 if array is None else array.ctypes.data for array in arrays], np.intp),
-            np.array(
-                [0 if array is None else kernels.DTYPES.index(array.dtype) for array in arrays]
-            ),
-            units,
-            self._records[:n_units],
-            self._count,
-            self._log_weight,
-            self._scratch,
+        addresses = np.array([0 if array is None else array.ctypes.data for array in arrays])
+        kinds = np.array(
+            [0 if array is None else kernels.DTYPES.index(array.dtype) for array in arrays]
         )
+        state = self._records[:n_units], self._count, self._log_weight, self._scratch
+        if batch := regrouping.batch_rows(units, n_units, len(arrays)):
+            if self._regrouped.shape[1] < batch:
+                self._regrouped = np.empty((len(arrays), batch))
+            added, culprit = regrouping.add_regrouped(
+                addresses, kinds, units, batch, self._regrouped, *state
+            )
+        else:
+            added, culprit = kernels.add_rows(addresses, kinds, units, *state)
         if culprit == 0:
             raise DataError(
                 f"The weights in {self._names[0]!r} include a negative or infinite value. Mend it, "
