@@ -132,7 +132,9 @@ def test_known_labels_give_dense_gls():
         "y ~ (kind | unit)",
     ],
 )
-def test_messy_rows_in_many_pieces(formula, monkeypatch):
+@pytest.mark.parametrize("long_run", [1, 1000])
+def test_messy_rows_in_many_pieces(formula, long_run, monkeypatch):
+    monkeypatch.setattr(system, "_LONG_RUN", long_run)
     monkeypatch.setattr(system, "_BATCH_ROWS", 50)
     rng = np.random.default_rng(0)
     data = make_case(2, [1, 2, *[25] * 20]).data.sample(frac=1, random_state=0)
@@ -146,6 +148,18 @@ def test_messy_rows_in_many_pieces(formula, monkeypatch):
     tables = [data[start : start + 120] for start in range(0, len(data), 120)]
     _, full = assert_same_fit(tables, formula, weights="w", where="x1 < 1.5", n_subgroups=1)
     assert full.n_dropped > 20
+
+
+@pytest.mark.parametrize(
+    ("file", "formula"),
+    [
+        ("sleepstudy.csv", "Reaction ~ Days + (Days | Subject)"),
+        ("Hsb82.csv", "mAch ~ meanses + sector + minrty + (cses | school)"),
+        ("cheese.csv", "log(VOLUME) ~ DISP + (log(PRICE) | RETAILER)"),
+    ],
+)
+def test_public_data(public_data, file, formula):
+    assert_same_fit(public_data / "grouped" / file, formula, n_subgroups=1)
 
 
 def test_many_small_interleaved_units_from_a_store(tmp_path):

@@ -57,9 +57,9 @@ def fit_ipd(
         check_size(len(table.units), len(design.heterogeneous), ":".join(design.units))
         with stages.measure("weighted system"):
             evidence = form_evidence(table, pool, plan.threads)
-        codes = None if labels is None else subgroup_codes(labels, table.units)
-        known = known_components(evidence, psi, sigma2)
-        solution = solve(evidence, known, options, stages, labels=codes)
+    codes = None if labels is None else subgroup_codes(labels, table.units)
+    known = known_components(evidence, psi, sigma2)
+    solution = solve(evidence, known, options, stages, labels=codes)
     held = sum(piece.values.nbytes + piece.unit.nbytes for piece in table.pieces)
     fixed = labels is not None or options.n_subgroups or options.lam is not None
     return Fit(

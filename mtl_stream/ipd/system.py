@@ -1,8 +1,8 @@
 """The weighted system of equation (5), formed from the rows themselves.
 
-Each unit's rows are factored as z = QR by modified Gram-Schmidt. Since W leaves alone whatever
-is orthogonal to z, Q'[z x y] and the pooled residuals' cross-products determine F'WF for every
-Psi, without an n x n matrix. No unit's Gram matrix is formed, and no streaming kernel runs.
+Each unit's rows are factored as z = QR by Gram-Schmidt. Since W leaves alone whatever
+is orthogonal to z, Q'[z x y] and the residuals' cross-products determine F'WF for every
+Psi, without an n x n matrix. It uses neither the summaries nor the kernels that make them.
 """
 
 from concurrent.futures import Executor
@@ -12,11 +12,12 @@ import numpy as np
 
 from mtl_stream.errors import DataError, ModelError
 from mtl_stream.fusion.estimate import Evidence
-from mtl_stream.ipd.rows import Batch, Piece, Table, gather, require_memory
+from mtl_stream.ipd.rows import Batch, Piece, Places, Table, gather, require_memory
 from mtl_stream.mixed.basis import Basis, whitening
 from mtl_stream.mixed.forms import Forms
 
-_BATCH_ROWS = 1 << 16
+_BATCH_ROWS = 1 << 15
+_LONG_RUN = 1000
 
 # A column whose squared norm falls to this share is, in this unit, a sum of those before it.
 _DEPENDENT = 1e-20
@@ -44,71 +45,93 @@ class _Columns:
         sums = np.einsum("cn,n->c", piece.values[:-1], weights)
         return np.append(sums, [weights.sum(), np.log(weights).sum()])
 
-    def of(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-        """Return the k columns, and each unit's number of rows and first row."""
-        units, places = batch
-        columns = list(gather(places))
-        root = np.sqrt(columns.pop()) if self.weighted else None
-        if self.intercept >= 0:
-            columns.insert(self.intercept, np.ones(len(columns[0])))
-        for column, centre in zip(columns, self.centre, strict=True):
-            if centre:
-                column -= centre
-            if root is not None:
-                column *= root
-        return columns, self.count[units], self.count[units].cumsum() - self.count[units]
+    def of(self, places: Places) -> np.ndarray:
+        """Return (k, n) the columns of one batch."""
+        values, columns = gather(places), np.arange(len(self.centre))
+        out = np.empty((len(columns), values.shape[1]))
+        for place, j in enumerate(columns[columns != self.intercept]):
+            np.subtract(values[place], self.centre[j], out=out[j])
+        out[columns == self.intercept] = 1.0
+        if self.weighted:
+            out *= np.sqrt(values[-1])
+        return out
 
 
-def _factor(source: _Columns, rows: np.ndarray, batch: Batch) -> np.ndarray:
-    """Fill in the batch's units of `rows` (q, k, M). Return its residuals' cross-products."""
-    (columns, counts, starts), (q, k, _) = source.of(batch), rows.shape
+class _Runs:
+    """Products within each of m runs of rows: by BLAS for long runs, and all at once for short."""
+
+    def __init__(self, counts: np.ndarray) -> None:
+        self.counts, self.starts = counts, counts.cumsum() - counts
+        long = counts.mean() >= _LONG_RUN
+        self.slices = list(map(slice, self.starts, self.starts + counts)) if long else []
+
+    def dots(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """Return (m, a, b) each run's left @ right', for `left` (a, n) and `right` (b, n)."""
+        if self.slices:
+            return np.array([left[:, rows] @ right[:, rows].T for rows in self.slices])
+        out = np.empty((len(left), len(right), len(self.counts)))
+        for a, b in np.ndindex(len(left), len(right)):
+            mirrored = left is right and b < a
+            out[a, b] = out[b, a] if mirrored else np.add.reduceat(left[a] * right[b], self.starts)
+        return out.transpose(2, 0, 1)
+
+    def project_out(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """Remove from `right` its part along the orthonormal `left`, and return their `dots`."""
+        along = self.dots(left, right)
+        if self.slices:
+            for rows, part in zip(self.slices, along, strict=True):
+                right[:, rows] -= np.dot(part.T, left[:, rows])
+        else:
+            for a, b in np.ndindex(len(left), len(right)):
+                right[b] -= along[:, a, b].repeat(self.counts) * left[a]
+        return along
+
+
+def _factor(source: _Columns, rows: np.ndarray, residuals: np.ndarray, batch: Batch) -> None:
+    """Fill in the batch's units of Q'[z x y] (M, q, k) and of the residuals' cross-products."""
+    (units, places), q = batch, rows.shape[1]
+    columns, runs = source.of(places), _Runs(source.count[units])
+    z, rest, own = columns[:q], columns[q:], rows[units]
     with np.errstate(over="ignore", invalid="ignore"):
-        floors = [_DEPENDENT * np.add.reduceat(z * z, starts) for z in columns[:q]]
-        for a, z in enumerate(columns[:q]):
-            square = np.add.reduceat(z * z, starts)
-            length = np.sqrt(np.where(square > floors[a], square, 0.0))
-            z /= np.where(length > 0, length, np.inf).repeat(counts)
-            rows[a, a, batch[0]] = length
-            for b in range(a + 1, k):
-                rows[a, b, batch[0]] = along = np.add.reduceat(z * columns[b], starts)
-                columns[b] -= along.repeat(counts) * z
-        residuals = np.array(columns[q:])
-        return residuals @ residuals.T
-
-
-def _scores(source: _Columns, q: int, coefficients: np.ndarray, batch: Batch) -> np.ndarray:
-    """Return (k - 1, m) [z x]'r for the residuals r = [z x y] @ `coefficients` (k, M)."""
-    columns, counts, starts = source.of(batch)
-    ours, residual = coefficients[:, batch[0]], np.zeros(len(columns[0]))
-    for j, column in enumerate(columns):
-        residual += column * (ours[j].repeat(counts) if j < q else ours[j, 0])
-    return np.array([np.add.reduceat(column * residual, starts) for column in columns[:-1]])
+        for a in range(q):
+            column = z[a : a + 1]
+            square = runs.dots(column, column)[:, 0, 0]
+            explained = (own[:, :a, a] ** 2).sum(axis=1)
+            own[:, a, a] = length = np.sqrt(np.where(square > _DEPENDENT * explained, square, 0.0))
+            column *= (1 / np.where(length > 0, length, np.inf)).repeat(runs.counts)
+            own[:, a : a + 1, a + 1 : q] = runs.project_out(column, z[a + 1 :])
+        own[:, :, q:] = runs.project_out(z, rest)
+        residuals[units] = runs.dots(rest, rest)
 
 
 def form_evidence(table: Table, pool: Executor, threads: int) -> Evidence:
-    """Return what the solver needs. It goes back to the rows for the units' scores."""
+    """Return what the solver needs to know of the rows."""
     design, n_rows = table.design, float(table.count.sum())
     names = [*design.heterogeneous, *design.common, design.response]
     q, k, n_units = len(design.heterogeneous), len(names), len(table.units)
     if n_rows < k:
         raise ModelError(f"{n_rows:.0f} rows are too few for {k - 1} coefficients. Use more rows.")
     largest = int(np.sort(table.count)[-threads:].sum())
-    require_memory(8 * k * (2 * largest + q * n_units), "working copies of the largest units")
+    require_memory(8 * k * (3 * largest + k * n_units), "factoring the units")
 
-    source, batches = _Columns(table, pool), table.batches(_BATCH_ROWS)
-    rows, within = np.zeros((q, k, n_units)), np.zeros((k, k))
-    within[q:, q:] = sum(pool.map(partial(_factor, source, rows), batches))
-    gram = within + np.einsum("ajm,alm->jl", rows, rows)
+    source = _Columns(table, pool)
+    rows, residuals = np.zeros((n_units, q, k)), np.zeros((n_units, k - q, k - q))
+    list(pool.map(partial(_factor, source, rows, residuals), table.batches(_BATCH_ROWS)))
+    gram, within = np.einsum("maj,mal->jl", rows, rows), residuals.sum(axis=0)
+    gram[q:, q:] += within
     if not np.isfinite(gram).all():
         name = names[np.argmin(np.isfinite(np.diag(gram)))]
         raise DataError(f"The squares of {name!r} overflow. Rescale or mend its values.")
     matrix = whitening(gram / n_rows, source.mean**2 * source.weight / n_rows, names)
-    forms = Forms(matrix.T @ rows, (matrix.T @ within @ matrix)[q:, q:], n_rows)
+    rows, tail = rows @ matrix, matrix[q:, q:]
+    forms = Forms(np.ascontiguousarray(rows.transpose(1, 2, 0)), tail.T @ within @ tail, n_rows)
 
     def global_scores(theta: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        coefficients = (matrix[:, q:] @ np.append(-beta, 1.0))[:, None] - matrix[:, :q] @ theta.T
-        scores = np.hstack(list(pool.map(partial(_scores, source, q, coefficients), batches)))
-        return scores.T @ matrix[:-1, q:-1]
+        # x'r is the sum of its parts along z and orthogonal to z.
+        common = np.append(-beta, 1.0)
+        along = rows[:, :, q:] @ common - np.einsum("mab,mb->ma", rows[:, :, :q], theta)
+        orthogonal = residuals @ (tail @ common) @ tail[:, :-1]
+        return np.einsum("map,ma->mp", rows[:, :, q:-1], along) + orthogonal
 
     basis = Basis(source.centre, matrix, q, source.intercept)
     return Evidence(forms, basis, tuple(names[:-1]), source.log_weight, global_scores)
