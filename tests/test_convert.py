@@ -34,8 +34,7 @@ FRAME = pd.DataFrame(
 @pytest.fixture(autouse=True, scope="module")
 def small_chunks():
     with pytest.MonkeyPatch.context() as patch:
-        for module in (column_writer, convert):
-            patch.setattr(module, "CHUNK_ROWS", 4)
+        patch.setattr(convert, "chunk_rows", lambda *_: 4)
         yield
 
 
@@ -103,6 +102,11 @@ def test_a_change_that_would_lose_values_is_refused(first, second, message, tmp_
     with pytest.raises(mtl.DataError, match=message):
         mtl.convert([pd.DataFrame({"v": first}), pd.DataFrame({"v": second})], tmp_path / "a")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_column_that_only_a_later_file_has_is_not_dropped(tmp_path):
+    with pytest.raises(mtl.DataError, match="has the column 'flag'"):
+        mtl.convert([FRAME[["y"]], FRAME[["y", "flag"]]], tmp_path / "a")
 
 
 def test_numerals_serve_as_ids_and_as_numbers(tmp_path):

@@ -17,6 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 import zarr
+from hypothesis import given
+from hypothesis import strategies as st
 from source_rows import assert_same, cells, read
 
 import mtl_stream as mtl
@@ -167,6 +169,12 @@ def test_ids_keep_their_identity(form, tmp_path):
     }[form]()
     assert_same(read(data, ids=["big", "code", "country"]), frame)
     assert read(data, ["big"])["big"].dtype == float
+
+
+@given(st.lists(st.lists(st.none() | st.sampled_from("abcde"), min_size=1), min_size=1, max_size=6))
+def test_text_keeps_its_values_as_levels_come_and_go(blocks):
+    table = pa.table({"t": pa.chunked_array(blocks, pa.string())})
+    assert cells(read(table)["t"]) == table["t"].to_pylist()
 
 
 def test_unusual_column_types():

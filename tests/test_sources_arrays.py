@@ -243,6 +243,11 @@ def test_yearly_netcdf_files_share_their_grid(grid, tmp_path):
     assert (summaries.n_rows, list(summaries.grid)) == (540, ["lat", "lon"])
 
 
+def test_times_that_are_no_dates_stay_numbers():
+    dataset = xr.Dataset({"t": ("row", [0.5, 1.5], {"units": "months since 1960-01-01"})})
+    assert read(dataset)["t"].tolist() == [0.5, 1.5]
+
+
 def test_variables_that_do_not_line_up_are_refused():
     dataset = xr.Dataset({"y": ("a", [1.0, 2.0]), "x": ("b", [1.0, 2.0])})
     with pytest.raises(mtl.DataError, match="do not line up"):

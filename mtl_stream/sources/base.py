@@ -96,6 +96,7 @@ class Verbatim:
     """
 
     ids: frozenset[str] = frozenset()
+    whole: bool = False  # the copy is meant to hold every column
 
     def __contains__(self, name: object) -> bool:
         return name in self.ids

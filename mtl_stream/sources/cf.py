@@ -31,7 +31,11 @@ def decode(stored: np.ndarray, attrs: Mapping[str, Any], name: str, role: Role) 
             stored = np.where(np.isin(stored, marks), stored.dtype.type(marks[0]), stored)
             given |= {"_FillValue": marks[0], "missing_value": marks[0]}
         dataset = xr.Dataset({"values": ("row", stored, given)})
-        return from_numpy(xr.decode_cf(dataset)["values"].values, name, role)
+        try:
+            values = xr.decode_cf(dataset)["values"].values
+        except (ValueError, ImportError):  # "months since", or a calendar that needs cftime
+            values = xr.decode_cf(dataset, decode_times=False)["values"].values
+        return from_numpy(values, name, role)
     column = from_numpy(stored, name, role)
     if not marks:
         return column

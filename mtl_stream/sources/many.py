@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from dask.delayed import Delayed, delayed
 
+from mtl_stream.errors import DataError
 from mtl_stream.sources.base import (
     Block,
     Coded,
@@ -14,6 +15,7 @@ from mtl_stream.sources.base import (
     Part,
     Role,
     Source,
+    Verbatim,
     length,
     require,
     roles_of,
@@ -71,6 +73,12 @@ class _Request:
     def parts(self, member: Member, labels: Block, n_parts: int) -> list[Part | Delayed]:
         source = member.open()
         require(self.columns, source.names, member.shown)
+        whole = isinstance(self.ids, Verbatim) and self.ids.whole
+        if whole and (extra := set(source.table_names()) - {*self.columns, *labels}):
+            raise DataError(
+                f"{member.shown} has the column {min(extra)!r}, which the first table lacks. "
+                "Add it there, or choose the columns to keep with columns=."
+            )
         if isinstance(source, CsvSource):
             source.agreed = self.kinds
         columns = self.columns or source.table_names()[:1]  # something must count the rows

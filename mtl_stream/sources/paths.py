@@ -21,7 +21,6 @@ _FORMATS = {
     **dict.fromkeys(["csv", "tsv", "tab"], "CSV"),
     **dict.fromkeys(["parquet", "parq", "pq"], "Parquet"),
     **dict.fromkeys(["nc", "nc3", "nc4", "cdf", "netcdf"], "NetCDF"),
-    "zarr": "Zarr",
 }
 _SIGNATURES = {b"PAR1": "Parquet", b"\x89HDF": "NetCDF", b"CDF\x01": "NetCDF", b"CDF\x02": "NetCDF"}
 _ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
@@ -47,10 +46,6 @@ def _open_file(place: Location) -> Source:
         )
     with place.guard():
         form = _FORMATS.get(suffix) or _SIGNATURES.get(place.fs.cat_file(place.path, 0, 4))
-    if form == "Zarr":
-        from mtl_stream.sources.zarr_store import ZarrSource
-
-        return ZarrSource(place)
     if form == "Parquet":
         from mtl_stream.sources.parquet_file import ParquetSource
 
@@ -158,7 +153,9 @@ def _absent(place: Location) -> Exception:
 def open_path(place: Location) -> Source:
     """Return the source for a file, a store, a folder or a glob."""
     with place.guard():
-        place.fs.invalidate_cache()
+        place.fs.invalidate_cache(place.path)
+        if _stem_and_suffix(place.name)[1] in _FORMATS and place.fs.isfile(place.path):
+            return _open_file(place)
         if _is_zarr(place):
             from mtl_stream.sources.zarr_store import ZarrSource
 

@@ -13,7 +13,7 @@ import numpy as np
 from mtl_stream.errors import DataError
 from mtl_stream.sources.base import Coded, Column, Numerals, as_coded, length, missing_in, with_gaps
 from mtl_stream.sources.cells import CellError, numbers_of
-from mtl_stream.streaming.store_layout import CHUNK_ROWS, ArrayFiles
+from mtl_stream.streaming.store_layout import ArrayFiles
 
 # Text with more distinct values is stored row by row, so that memory stays bounded.
 MAX_LEVELS = 1 << 20
@@ -61,14 +61,17 @@ def _with_gaps(form: Form) -> Form:
 class ColumnWriter:
     """Takes blocks of any length, and writes whole chunks through `run`."""
 
-    def __init__(self, name: str, files: ArrayFiles, run: Callable[..., None]) -> None:
+    def __init__(
+        self, name: str, files: ArrayFiles, chunk_rows: int, run: Callable[..., None]
+    ) -> None:
         self.name, self.files, self._run = name, files, run
+        self._chunk_rows = chunk_rows
         self._form = Form(np.dtype(np.float64))
         self._blank = True  # no value has been seen
         self._numerals = True  # all the text so far spells integers
         self._levels: dict[Any, int] = {}
         self._mapped: tuple[Any, np.ndarray] = (None, np.empty(0))
-        self._buffer = np.empty(CHUNK_ROWS, self._form.stored)
+        self._buffer = np.empty(self._chunk_rows, self._form.stored)
         self._n_rows = 0
 
     def append(self, column: Column, wait: Callable[[], None]) -> None:
@@ -151,18 +154,18 @@ class ColumnWriter:
 
     def _push(self, stored: np.ndarray) -> None:
         while len(stored):
-            chunk, filled = divmod(self._n_rows, CHUNK_ROWS)
-            taken = min(len(stored), CHUNK_ROWS - filled)
+            chunk, filled = divmod(self._n_rows, self._chunk_rows)
+            taken = min(len(stored), self._chunk_rows - filled)
             self._buffer[filled : filled + taken] = stored[:taken]
             self._n_rows, stored = self._n_rows + taken, stored[taken:]
-            if filled + taken == CHUNK_ROWS:
+            if filled + taken == self._chunk_rows:
                 self._run(self.files.write, chunk, self._buffer)
                 self._buffer = np.empty_like(self._buffer)
 
     def _rewrite(self, form: Form) -> None:
         earlier = self._read_back(self._form, self._level_array(), self._buffer, self._n_rows)
         self._form, self._levels, self._n_rows = form, {}, 0
-        self._mapped, self._buffer = (None, np.empty(0)), np.empty(CHUNK_ROWS, form.stored)
+        self._mapped, self._buffer = (None, np.empty(0)), np.empty(self._chunk_rows, form.stored)
         for column in earlier:
             blank = np.full(length(column), form.missing, form.stored) if self._blank else None
             self._push(self._encode(column) if blank is None else blank)
@@ -170,7 +173,7 @@ class ColumnWriter:
     def _read_back(
         self, form: Form, levels: np.ndarray, buffer: np.ndarray, n_rows: int
     ) -> Iterator[Column]:
-        whole, rest = divmod(n_rows, CHUNK_ROWS)
+        whole, rest = divmod(n_rows, self._chunk_rows)
         for chunk in range(whole + 1):
             stored = self.files.read(chunk, form.stored) if chunk < whole else buffer[:rest]
             if form.coded:
@@ -186,7 +189,7 @@ class ColumnWriter:
 
     def finish(self) -> tuple[np.dtype, dict[str, Any], np.ndarray | None]:
         """Write the last chunk. Return the stored type, the attributes and any levels."""
-        form, (chunk, rest) = self._form, divmod(self._n_rows, CHUNK_ROWS)
+        form, (chunk, rest) = self._form, divmod(self._n_rows, self._chunk_rows)
         if rest:
             self._buffer[rest:] = form.missing
             self._run(self.files.write, chunk, self._buffer if chunk else self._buffer[:rest])

@@ -16,10 +16,10 @@ from mtl_stream.sources.base import Block, Verbatim, length, require
 from mtl_stream.sources.location import Location, locate
 from mtl_stream.storage import Options, Path, atomic_directory, stamp
 from mtl_stream.streaming.column_writer import ColumnWriter
-from mtl_stream.streaming.store_layout import CHUNK_ROWS, ArrayFiles, write_lookup, write_root
+from mtl_stream.streaming.store_layout import ArrayFiles, chunk_rows, write_lookup, write_root
 
 _PARTS_AT_ONCE = 4
-_CHUNKS_IN_FLIGHT = 32
+_CHUNKS_IN_FLIGHT = 12
 
 
 def convert(
@@ -67,7 +67,13 @@ def convert(
         ) as staging,
     ):
         root = replace(target, path=target.fs._strip_protocol(staging))
-        _write(source, names, Verbatim(frozenset(ids)), root, progress or (lambda *_: None))
+        _write(
+            source,
+            names,
+            Verbatim(frozenset(ids), columns is None),
+            root,
+            progress or (lambda *_: None),
+        )
     return os.fspath(path)
 
 
@@ -127,10 +133,12 @@ def _write(
     root: Location,
     progress: Callable[[int, int | None], None],
 ) -> None:
-    namer, n_rows = _Namer(), 0
+    namer, n_rows, chunk = _Namer(), 0, chunk_rows(len(names), source.n_rows)
     with ThreadPoolExecutor(2 if root.is_local else 8) as pool:
         writes = _Writes(pool)
-        writers = [ColumnWriter(name, ArrayFiles(root / namer(name)), writes.run) for name in names]
+        writers = [
+            ColumnWriter(name, ArrayFiles(root / namer(name)), chunk, writes.run) for name in names
+        ]
         for block in _blocks(source, names, ids):
             for writer in writers:
                 writer.append(block[writer.name], writes.wait)
@@ -145,7 +153,7 @@ def _write(
             attrs["levels"] = lookup = namer(f"{writer.files.place.name}_levels")
             arrays[lookup] = write_lookup(root / lookup, levels)
         arrays[writer.files.place.name] = writer.files.describe(
-            dtype, dim, n_rows, min(n_rows, CHUNK_ROWS), attrs
+            dtype, dim, n_rows, min(n_rows, chunk), attrs
         )
     for name in names:
         for axis, coordinate in (source.grid([name]) or {}).items():

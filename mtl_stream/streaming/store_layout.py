@@ -5,6 +5,7 @@ Everything else goes through Blosc's LZ4.
 """
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,25 @@ import numpy as np
 
 from mtl_stream.sources.location import Location
 
-CHUNK_ROWS = 1 << 17
+MAX_CHUNK_ROWS = 1 << 19
+_MIN_CHUNK_ROWS = 1 << 15
+_BYTES_ACROSS = 48 << 20  # one chunk of every column, which is what a reading thread holds
 
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _LZ4 = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
+
+
+def chunk_rows(n_columns: int, n_rows: int | None) -> int:
+    """Return the rows in a chunk: as many as memory allows, since each chunk costs Python time.
+
+    >>> chunk_rows(9, None), chunk_rows(33, None), chunk_rows(9, 600_000)
+    (524288, 190650, 150000)
+    """
+    rows = min(MAX_CHUNK_ROWS, max(_MIN_CHUNK_ROWS, _BYTES_ACROSS // (8 * n_columns)))
+    if n_rows is None or n_rows <= rows:
+        return rows
+    # Equal chunks leave no padding in the last, and fours divide among the threads.
+    return math.ceil(n_rows / (4 * math.ceil(n_rows / rows / 4)))
 
 
 def _put(place: Location, *pieces: Any) -> None:
