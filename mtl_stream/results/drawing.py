@@ -15,13 +15,15 @@ from mtl_stream.storage import Path
 GREY = "#8a9099"
 INK = "#1f2933"
 
-# The first seven are Okabe and Ito's, which most colour-blind readers can tell apart.
+# The first colours are Okabe and Ito's, which most colour-blind readers can tell apart.
+DISTINCT_COLOURS = 7
 _PALETTE = (
     "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#d9cb21",
     "#5d3a9b", "#8c564b", "#444444", "#98df8a", "#ff9896", "#17becf", "#b5123f",
     "#c5b0d5", "#637939", "#ffbb78", "#1b2f6e", "#e7298a", "#a0a0a0",
 )  # fmt: skip
 _LONGEST_LABEL = 32
+_NUMBER_INCHES = 0.14
 
 
 def colour(subgroup: int) -> str:
@@ -106,11 +108,18 @@ def span(values: np.ndarray, *shown: np.ndarray) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def number_at(axes: Any, x: float, y: float, subgroup: int) -> None:
-    """Mark a place with a subgroup's number."""
-    box = {"boxstyle": "circle,pad=0.2", "facecolor": "white", "edgecolor": colour(subgroup)}
-    text = axes.text(x, y, str(subgroup), size=7.5, ha="center", va="center", bbox=box, zorder=5)
-    text.set_in_layout(False)
+def number_subgroups(axes: Any, centres: np.ndarray) -> None:
+    """Mark `centres` (S, 2) with their numbers, leaving out any that would hide an earlier one."""
+    inches = axes.get_position().size * axes.figure.get_size_inches()
+    per_value = inches / np.abs([np.diff(axes.get_xlim())[0], np.diff(axes.get_ylim())[0]])
+    taken = np.empty((0, 2))
+    for subgroup, centre in enumerate(centres[: 2 * len(_PALETTE)]):
+        gaps = np.hypot(*((taken - centre) * per_value).T)
+        if np.isfinite(centre).all() and (gaps > _NUMBER_INCHES).all():
+            taken = np.vstack([taken, centre])
+            box = {"boxstyle": "circle,pad=0.2", "fc": "white", "ec": colour(subgroup)}
+            text = axes.text(*centre, subgroup, size=7.5, ha="center", va="center", bbox=box)
+            text.set_in_layout(False)
 
 
 def scatter(axes: Any, x: np.ndarray, y: np.ndarray, labels: np.ndarray, area: float) -> None:

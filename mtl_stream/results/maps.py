@@ -98,7 +98,7 @@ def draw_map(fit: "Fit", locations: pd.DataFrame | None, term: str | None, figur
         )
     values = (fit.labels if term is None else fit.unit_coefs[term]).to_numpy()
     placed = np.isfinite(points.to_numpy(float)).all(axis=1)
-    points, values = points[placed], values[placed]
+    points, values = points[placed].reset_index(drop=True), values[placed]
     x, y = points.to_numpy(float).T
 
     stretch = 1.0
@@ -128,10 +128,11 @@ def draw_map(fit: "Fit", locations: pd.DataFrame | None, term: str | None, figur
         figure.colorbar(drawn, label=drawing.literal(term), shrink=0.8)
     else:
         drawing.legend(figure, fit.sizes)
-        for subgroup in np.unique(values) if 7 < fit.n_subgroups <= 100 else ():
-            own_x, own_y = x[values == subgroup], y[values == subgroup]
-            middle = np.hypot(own_x - np.median(own_x), own_y - np.median(own_y)).argmin()
-            drawing.number_at(axes, own_x[middle], own_y[middle], subgroup)
+        if fit.n_subgroups > drawing.DISTINCT_COLOURS:
+            # The unit nearest to a subgroup's median, which itself may lie in another subgroup.
+            off = (points - points.groupby(values).transform("median")).pow(2).sum(axis=1)
+            middle = off.groupby(values).idxmin().reindex(fit.subgroups)
+            drawing.number_subgroups(axes, points.reindex(middle).to_numpy(float))
     if not placed.all():
         axes.set_title(f"{(~placed).sum():,} units have no location", loc="right", size=8.5)
     return figure

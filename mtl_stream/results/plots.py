@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _MOST_LINES = 600
 _MOST_ROWS = 60  # of coefficients in one panel
-_MOST_NUMBERS = 40
 _PAIRED_TERMS = 4
 
 
@@ -38,10 +37,11 @@ class Plots:
                 hint = suggest(str(term), fit.design.heterogeneous)
                 raise ModelError(f"{term!r} is not a heterogeneous term. {hint}")
             return terms
-        coefs = fit.unit_coefs
-        between = coefs.groupby(fit.labels.to_numpy()).transform("mean").var() / coefs.var()
-        best = between.fillna(0).round(9).nlargest(most).index
-        return [term for term in coefs if term in best]
+        population, alpha = fit.solution.population, fit.alpha
+        between = (alpha - population.share @ alpha).pow(2).mul(population.share, axis=0).sum()
+        within = np.diag(fit.solution.basis.psi(np.linalg.pinv(population.precision)))
+        best = (between / within).fillna(0).round(9).nlargest(most).index
+        return [term for term in alpha if term in best]
 
     def path(self, term: str | None = None, *, figure: Any = None) -> Any:
         """Draw one term's coefficients as lambda fuses them, and the criterion that chose."""
@@ -76,9 +76,13 @@ class Plots:
         bottom.plot(path.lam, counts, ".-", color=INK, linewidth=1, markersize=3)
         bottom.axhline(fit.n_subgroups, color=colour(3), linewidth=0.8, linestyle="--")
         bottom.set(xlabel="lambda", ylabel="groups", yscale="log")
-        bottom.set_xscale("log" if path.lam.min() > 0 else "linear")
-        bottom.yaxis.set_major_formatter("{x:g}")
-        bottom.yaxis.set_minor_formatter("")
+        if path.lam.min() > 0:
+            bottom.set_xscale("log")
+            wide = path.lam.max() > 300 * path.lam.min()
+            bottom.xaxis.get_major_locator().set_params(subs=[1] if wide else [1, 2, 5])
+        for axis in (bottom.xaxis, bottom.yaxis):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
         self._draw_selection(tidy(figure.add_subplot(grid[:, 1])))
         return figure
 
@@ -120,8 +124,7 @@ class Plots:
         for axes, (x, y) in zip(all_axes, pairs, strict=False):
             drawing.scatter(axes, table[x].to_numpy(), table[y].to_numpy(), labels, 8000 / across)
             axes.set(xlabel=literal(x), ylabel=literal(y), xlim=limits[x], ylim=limits[y])
-            for subgroup, centre in alpha[[x, y]].dropna().iloc[:_MOST_NUMBERS].iterrows():
-                drawing.number_at(axes, centre[x], centre[y], subgroup)
+            drawing.number_subgroups(axes, alpha[[x, y]].to_numpy())
 
         shown = np.all([table[term].between(*limits[term]) for term in terms], axis=0)
         title = "Units' coefficients, " + ("after pooling" if shrunk else "from their own rows")
@@ -140,10 +143,11 @@ class Plots:
             axes.stairs(above, edges, baseline=below, fill=True, color=colour(subgroup), lw=0)
             below = above
         top = max(below.max(), 1)
-        for subgroup, centre in fit.alpha[values.name].dropna().iloc[:_MOST_NUMBERS].items():
-            drawing.number_at(axes, centre, 1.08 * top, subgroup)
         axes.set(xlabel=literal(values.name), ylabel="units", xlim=limits, ylim=(0, 1.16 * top))
         axes.yaxis.get_major_locator().set_params(integer=True)
+        drawing.number_subgroups(
+            axes, np.c_[fit.alpha[values.name], [1.08 * top] * fit.n_subgroups]
+        )
 
     def coefficients(
         self, *, level: float = 0.95, clustered: bool = False, figure: Any = None

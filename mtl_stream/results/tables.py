@@ -82,18 +82,20 @@ def unescaped(cell: Any) -> Any:
 
 
 def write_csv(batches: Iterable[pa.RecordBatch], file: Any) -> None:
+    from pyarrow import csv
 
     for number, batch in enumerate(batches):
         names = _escaped(pa.array(batch.schema.names)).to_pylist()
         safe = pa.record_batch([_escaped(column) for column in batch.columns], names)
         text = pa.BufferOutputStream()
-        pa.csv.write_csv(safe, text, pa.csv.WriteOptions(include_header=number == 0))
+        csv.write_csv(safe, text, csv.WriteOptions(include_header=number == 0))
         rest = memoryview(text.getvalue())
         while len(rest):  # an unbuffered stream may take only a part
             rest = rest[file.write(rest) :]
 
 
 def _write_parquet(batches: Iterable[pa.RecordBatch], file: IO[bytes]) -> None:
+    from pyarrow import parquet
 
     with ExitStack() as stack:
         writer, n_rows = None, 0
@@ -103,7 +105,7 @@ def _write_parquet(batches: Iterable[pa.RecordBatch], file: IO[bytes]) -> None:
                 schema = pa.schema(zip(batch.schema.names, kinds, strict=True))
                 # Measurements hardly repeat, so a dictionary would only cost time.
                 coded = [field.name for field in schema if not pa.types.is_floating(field.type)]
-                writer = pa.parquet.ParquetWriter(file, schema, use_dictionary=coded)
+                writer = parquet.ParquetWriter(file, schema, use_dictionary=coded)
                 stack.enter_context(writer)
             columns = zip(batch.columns, schema, strict=True)
             writer.write_batch(pa.record_batch([_cast(*c, n_rows) for c in columns], schema=schema))
