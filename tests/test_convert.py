@@ -131,6 +131,12 @@ def test_a_lost_or_changed_chunk_is_named(chunk, harm, store):
         read(store)
 
 
+def test_a_lost_chunk_is_named_when_xarray_opened_the_store(store):
+    (store / "unit/c/1").unlink()
+    with pytest.raises(mtl.StoreError, match="unit/c/1 is absent"):
+        read(xr.open_zarr(store))
+
+
 def test_a_newer_format_is_refused(store):
     metadata = json.loads((store / "zarr.json").read_text())
     metadata["attributes"]["format_version"] = 99

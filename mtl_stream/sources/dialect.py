@@ -10,7 +10,7 @@ from mtl_stream.errors import DataError
 from mtl_stream.sources.cells import decimal_mark, is_number_like
 
 _SEPARATORS = "\t;|,"
-_SAMPLE_ROWS = 500
+_SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Dialect:
 
 
 def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+    return sum(map(bool, map(str.strip, row)))
 
 
 def _records(lines: list[str], separator: str) -> list[tuple[list[str], int]]:
@@ -74,7 +74,7 @@ def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
     text = head.decode("utf-8-sig", "surrogateescape")
     lines = io.StringIO(text, newline="").readlines()[: None if whole else -1]
     candidates = []
-    for separator in _SEPARATORS:
+    for separator in [mark for mark in _SEPARATORS if mark in text] or [","]:
         if records := _records(lines, separator):
             rows = [row for row, _ in records]
             place, width = _header(rows)
@@ -106,7 +106,7 @@ def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
             f"The header of {shown} has {len(names)} cells, and its rows have {width}. "
             "Give every row a cell for each column."
         )
-    decimal = decimal_mark(cell for row in rows[:100] for cell in row)
+    decimal = decimal_mark(cell for row in rows for cell in row)
     return Dialect(
         separator=separator,
         names=[name or f"column_{i + 1}" for i, name in enumerate(names)],

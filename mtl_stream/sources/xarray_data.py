@@ -101,13 +101,19 @@ class XarraySource(ArraySource):
             for name, data in dataset.variables.items()
             if name not in stacked & set(dataset.dims)
         ]
-        if dataset.attrs.get("kind") == stamp("rows")["kind"]:
+        self._ours = dataset.attrs.get("kind") == stamp("rows")["kind"]
+        if self._ours:
             variables = with_levels(variables, dataset.attrs)
         super().__init__(variables, str(place or "The Dataset"))
 
     def _parts(
         self, fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, n_parts: int
     ) -> list[Part | Delayed]:
+        for store in self.locations() if self._ours else ():
+            if store.fs.isdir(store.path):  # xarray would read an absent chunk as the fill value
+                from mtl_stream.sources.zarr_store import ZarrSource
+
+                ZarrSource(store).require_chunks(fields)
         variables: list[Any] = list(dict.fromkeys(item.variable for item in fields.values()))
         if not any(dask.is_dask_collection(getattr(v, "data", None)) for v in variables):
             return super()._parts(fields, roles, tiling, n_parts)

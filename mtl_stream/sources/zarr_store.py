@@ -3,7 +3,7 @@
 import base64
 import itertools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -264,6 +264,15 @@ class ZarrSource(StoredSource, ArraySource):
                 f"mtl_stream reads up to {FORMAT_VERSION}. Upgrade mtl_stream."
             )
         return kind == stamp(KIND)["kind"]
+
+    def require_chunks(self, columns: Iterable[str]) -> None:
+        """Refuse a store of ours that lacks a chunk of `columns`, without reading any."""
+        for variable in map(self._variables.get, columns):
+            if isinstance(variable, ZarrVariable) and variable.complete:
+                stored = variable.place.files()
+                for index, _ in variable.pieces(tuple(slice(0, n) for n in variable.shape)):
+                    if (variable.place / variable.key(index)).path not in stored:
+                        raise variable.fault(index, "absent")
 
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
         if self._axes and set(unit_columns) <= set(self._axes):
