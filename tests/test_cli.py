@@ -120,6 +120,12 @@ def test_demo(run):
     assert "truth" in run("demo --n-units 12 --rows-per-unit 50 --n-subgroups 1")[0]
 
 
+def test_compare(run):
+    result, _ = run(f"compare rows.csv '{FORMULA}' --n-subgroups 1 --json")
+    assert set(result) == {"streamed", "ipd", "max_abs_difference", "same_labels"}
+    assert result["max_abs_difference"] < 1e-8
+
+
 def test_heterogeneity(run, folder):
     result, _ = run("heterogeneity rows.csv 'y ~ x + z + (1 | unit)' --plot terms.png --json")
     assert result["formula"] == FORMULA
@@ -134,6 +140,11 @@ def test_labels_meet_ids_of_any_type(run, ids):
     labels[::-1].to_csv("labels.csv", index=False, sep=";")
     result, _ = run(f"fit rows.parquet '{FORMULA}' --labels labels.csv --json")
     assert result["labels"] == {str(unit): int(place < 15) for place, unit in enumerate(ids)}
+
+
+def test_a_slip_in_the_labels_makes_no_subgroup(run, folder):
+    (folder / "labels.csv").write_text("unit,subgroup\n0,North\n1,South\n2,north.\n")
+    assert "both 'North' and 'north.'" in run(f"{FIT} --labels labels.csv", 1)[1][0]
 
 
 def test_an_export_serves_as_labels(run):
@@ -162,6 +173,7 @@ def test_locations_add_a_map(run, folder):
         (f"fit row.csv '{FORMULA}'", 1, "Did you mean 'rows.csv'"),
         ("fit rows.csv 'y ~ (1 | units)'", 1, "Did you mean 'unit'"),
         (f"{FIT} --export rows.csv --overwrite", 1, "in use twice"),
+        (f"{FIT} -o rows.csv/fit.zarr", 1, "Cannot write in"),
         (f"{FIT} --export units.xlsx", 1, ".csv, .csv.gz, .parquet"),
         (f"{FIT} --labels rows.csv", 1, "no column 'subgroup'"),
         (f"{FIT} --locations places.csv", 1, "Add --report"),

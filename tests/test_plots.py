@@ -62,6 +62,13 @@ def test_a_grid_maps_itself():
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("lon", "lat")
 
 
+def test_many_subgroups_are_numbered_on_the_map():
+    fit = mtl.fit(draw(), FORMULA, labels={unit: unit // 3 for unit in range(45)})
+    [axes] = drawn(fit.plot.map(pd.DataFrame({"x": fit.labels, "y": fit.units % 3})))
+    numbers = {text.get_text(): text.get_position() for text in axes.texts}
+    assert numbers == {str(subgroup): (subgroup, 1) for subgroup in range(15)}
+
+
 def test_locations_are_matched_by_id(fit):
     ids = np.arange(50)[:2:-1]
     locations = pd.DataFrame({"unit": ids.astype(str), "Latitude": ids % 7, "Longitude": ids})

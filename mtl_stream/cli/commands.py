@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import mtl_stream as mtl
@@ -13,6 +14,7 @@ from mtl_stream import storage
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.errors import MtlError, StoreError
+from mtl_stream.sources.location import locate
 from mtl_stream.storage import display
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
@@ -34,16 +36,20 @@ def _writing(args: Namespace) -> dict[str, Any]:
 
 
 def _check_paths(args: Namespace) -> None:
-    """Refuse an output that is also an input, or another output."""
+    """Refuse an output that is also an input, or another output, or that cannot be written."""
 
     def address(path: str) -> str:
-        return path.rstrip("/") if "://" in path else os.path.realpath(path)
+        return path.rstrip("/") if "://" in path else os.path.realpath(os.path.expanduser(path))
 
     taken = {address(path) for path in _given(args, _INPUTS).values()}
     for path in _given(args, _OUTPUTS).values():
         if address(path) in taken:
             raise StoreError(f"{display(path)} is in use twice. Give the output another path.")
         taken.add(address(path))
+        if "://" not in path:
+            folder = next(filter(Path.exists, Path(address(path)).parents), Path(path))
+            if not (folder.is_dir() and os.access(folder, os.W_OK)):
+                raise StoreError(f"Cannot write in {folder}. Give the output another path.")
 
 
 def _saved_summaries(args: Namespace) -> Any:
@@ -61,14 +67,22 @@ def _saved_summaries(args: Namespace) -> Any:
     for name, value in _given(args, f"{_READING} family families").items():
         if (name, value) != ("family", "gaussian"):
             raise MtlError(f"--{name} needs the rows, and {display(args.data)} holds summaries.")
-    return mtl.Summaries.load(args.data, storage_options=args.storage_options)
+    return _load(mtl.Summaries, args.data, args)
 
 
 def _kind(path: str, args: Namespace) -> str | None:
-    from mtl_stream.sources.location import locate
-
     with locate(path, args.storage_options).guard():
         return storage.stored_kind(path, storage_options=args.storage_options)
+
+
+def _load(kind: Any, path: str, args: Namespace) -> Any:
+    with locate(path, args.storage_options).guard():
+        return kind.load(path, storage_options=args.storage_options)
+
+
+def _check_out(kind: str, args: Namespace) -> None:
+    with locate(args.out, args.storage_options).guard("write"):
+        storage.check_destination(args.out, kind=kind, **_writing(args))
 
 
 def _read(data: str, formula: str, args: Namespace, options: str = _READING) -> Any:
@@ -90,7 +104,7 @@ def _check_fit_outputs(args: Namespace) -> None:
     from mtl_stream.results import tables
 
     if args.out:
-        storage.check_destination(args.out, kind="fit", **_writing(args))
+        _check_out("fit", args)
     for path in _given(args, "export export_coefficients").values():
         tables.table_format(path)
     for path in _given(args, "export export_coefficients report").values():
@@ -120,7 +134,7 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
         if args.families:
             options["family"] = read_mapping(args.families, "family", types, remote)
     if args.holdout and _kind(args.holdout, args) == "summaries":
-        options["holdout"] = mtl.Summaries.load(args.holdout, storage_options=remote)
+        options["holdout"] = _load(mtl.Summaries, args.holdout, args)
     elif args.holdout:
         alike = Namespace(**vars(args) | {"weights": (summaries or args).weights})
         formula = args.formula or summaries.formula
@@ -166,7 +180,7 @@ def _save_summaries(summaries: Any, args: Namespace) -> Result:
     summaries.save(args.out, min_unit_size=args.min_unit_size, **_writing(args))
     withheld = int((summaries.count < args.min_unit_size).sum())
     if withheld:
-        summaries = mtl.Summaries.load(args.out, storage_options=args.storage_options)
+        summaries = _load(mtl.Summaries, args.out, args)
     left_out = f", without {withheld:,} units of under {args.min_unit_size} rows" * bool(withheld)
     payload = {"out": display(args.out), "n_units_withheld": withheld}
     text = f"{summaries!r}\nSaved to {display(args.out)}{left_out}"
@@ -174,13 +188,13 @@ def _save_summaries(summaries: Any, args: Namespace) -> Result:
 
 
 def summarize(args: Namespace) -> Result:
-    storage.check_destination(args.out, kind="summaries", **_writing(args))
+    _check_out("summaries", args)
     return _save_summaries(_read(args.data, args.formula, args), args)
 
 
 def merge(args: Namespace) -> Result:
-    storage.check_destination(args.out, kind="summaries", **_writing(args))
-    return _save_summaries(mtl.merge(args.summaries, storage_options=args.storage_options), args)
+    _check_out("summaries", args)
+    return _save_summaries(mtl.merge([_load(mtl.Summaries, p, args) for p in args.summaries]), args)
 
 
 def heterogeneity(args: Namespace) -> Result:
@@ -192,8 +206,9 @@ def heterogeneity(args: Namespace) -> Result:
     summaries = _saved_summaries(args) or _read(args.data, args.formula, args)
     result = mtl.heterogeneity(summaries, formula=args.formula)
     if args.plot:
+        figure = result.plot()
         with tables.atomic_file(args.plot, **_writing(args)) as file:
-            result.plot().savefig(file, format=drawing.picture_format(args.plot))
+            figure.savefig(file, format=drawing.picture_format(args.plot))
     terms = result.table.rename_axis("term").reset_index()
     return repr(result), {"formula": result.formula, "terms": terms}
 
@@ -201,7 +216,7 @@ def heterogeneity(args: Namespace) -> Result:
 def predict(args: Namespace) -> Result:
     if args.json and not args.out:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
-    fitted = mtl.Fit.load(args.fit, storage_options=args.storage_options)
+    fitted = _load(mtl.Fit, args.fit, args)
     options = _given(args, "level interval scale where keep threads") | _writing(args)
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
@@ -222,7 +237,7 @@ def predict(args: Namespace) -> Result:
 
 
 def report(args: Namespace) -> Result:
-    fitted = mtl.Fit.load(args.fit, storage_options=args.storage_options)
+    fitted = _load(mtl.Fit, args.fit, args)
     fitted.report(
         args.out,
         locations=_locations(args, fitted.design.units),
@@ -260,7 +275,8 @@ def simulate(args: Namespace) -> Result:
 
 def compare(args: Namespace) -> Result:
     options = _given(args, f"{_READING} {_FUSING} storage_options")
-    comparison = mtl.compare(args.data, args.formula, **options)
+    with progress("Comparing") as advance:
+        comparison = mtl.compare(args.data, args.formula, progress=advance, **options)
     return str(comparison), comparison.to_dict()
 
 

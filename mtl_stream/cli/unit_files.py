@@ -68,6 +68,18 @@ def _as_type(ids: pd.Index, dtype: np.dtype) -> pd.Index:
     return ids
 
 
+def _refuse_variants(values: pd.Series, shown: str) -> None:
+    """A slip in typing a name would otherwise make a subgroup of its own."""
+    names = pd.Index(values.dropna().unique()).astype(str)
+    folded = names.str.normalize("NFKC").str.casefold().str.rstrip(". ")
+    if folded.has_duplicates:
+        one, other = names[folded == folded[folded.duplicated()][0]][:2]
+        raise DataError(
+            f"{values.name!r} in {shown} holds both {one!r} and {other!r}. Spell them alike if "
+            "they are one, and less alike if not."
+        )
+
+
 def read_mapping(
     path: str, column: str, types: Mapping[str, np.dtype], options: Options
 ) -> pd.Series:
@@ -76,6 +88,7 @@ def read_mapping(
     others = [name for name in source.table_names() if name not in types]
     column = others[0] if len(others) == 1 else column
     values = _read(source, shown, list(types), [column], spelt=True)[column]
+    _refuse_variants(values, shown)
     ids = [_as_type(values.index.get_level_values(n), dtype) for n, dtype in types.items()]
     return values.set_axis(pd.MultiIndex.from_arrays(ids) if len(ids) > 1 else ids[0])
 

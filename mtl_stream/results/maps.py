@@ -67,7 +67,8 @@ def _located(fit: "Fit", locations: pd.DataFrame) -> pd.DataFrame:
     places = find_units(ids.set_names(shared if len(shared) > 1 else shared[0]), table.index)
     if not (places >= 0).any():
         raise DataError(
-            f"locations has none of the fit's units, such as {ids.tolist()[0]!r}. Check its ids."
+            f"locations has coordinates for none of the fit's units, such as {ids.tolist()[0]!r}. "
+            "Check its ids, and look for an empty column."
         )
     table = table[places >= 0].set_axis(places[places >= 0])
     return table[~table.index.duplicated()].reindex(codes)
