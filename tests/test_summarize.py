@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from summary_checks import FORMULA, Blocks, assert_matches_rows, assert_same, sales, write_zarr
 
 import mtl_stream as mtl
-from mtl_stream.streaming import accumulate, plan
+from mtl_stream.streaming import accumulate, plan, sums
 
 
 @settings(max_examples=60)
@@ -199,3 +199,10 @@ def test_a_store_with_progress_and_no_side_effects(tmp_path, capfd):
     assert (calls[0], calls[-1]) == ((0, 3000), (3000, 3000))
     assert repr(dask.config.config) == settings_before
     assert capfd.readouterr() == ("", "")
+
+
+def test_records_survive_being_moved_in_pieces(monkeypatch):
+    monkeypatch.setattr(sums, "_PIECE", 50)
+    frame = sales().assign(store=np.arange(3000) // 7)
+    summaries = mtl.summarize(Blocks(frame, 40), "y ~ price + (1 | store)", weights="w", threads=1)
+    assert_matches_rows(summaries, frame, ["price", "y"], ["store"], "w")

@@ -221,7 +221,7 @@ def add_rows(
         for row in range(n if weighted else 0):
             root[row] = np.sqrt(root[row])
 
-        row = run_end = 0
+        row = run_end = n - n  # a literal 0 would compile each helper twice
         while row < n:
             if distant and start + row + _AHEAD < len(units):
                 upcoming = base + units[start + row + _AHEAD] * stride

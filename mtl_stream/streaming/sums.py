@@ -7,6 +7,8 @@ import numpy as np
 from mtl_stream.errors import DataError
 from mtl_stream.streaming import kernels, regrouping
 
+_PIECE = 1 << 22  # doubles
+
 
 def _aligned(n_rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Return a buffer of zeros, and a matrix in it that starts on a cache line."""
@@ -41,17 +43,18 @@ class Sums:
     def _reserve(self, n_units: int) -> None:
         if n_units > len(self._count):
             # Zeros take no memory until they are written, so growth can be generous.
-            room, used = (
-                4 * n_units if n_units * self._width < 1 << 27 else 3 * n_units // 2,
-                self._n_units,
-            )
-            old = self._records, self._count, self._log_weight
+            room = 4 * n_units if n_units * self._width < 1 << 27 else 3 * n_units // 2
+            old, offset = self._buffer, self._records.ctypes.data - self._buffer.ctypes.data
             self._buffer, self._records = _aligned(room, self._width)
+            # The old records are given back piece by piece, so that two copies never coexist.
+            flat, used = self._records.reshape(-1), self._n_units * self._width
+            for start in reversed(range(0, used, _PIECE)):
+                stop = min(start + _PIECE, used)
+                flat[start:stop] = old[offset // 8 :][start:stop]
+                old.resize(offset // 8 + start, refcheck=False)
+            counts = self._count, self._log_weight
             self._count, self._log_weight = np.zeros(room, np.int64), np.zeros(room)
-            for before, after in zip(
-                old, (self._records, self._count, self._log_weight), strict=True
-            ):
-                after[:used] = before[:used]
+            self._count[: len(counts[0])], self._log_weight[: len(counts[1])] = counts
         self._n_units = n_units
 
     def add(
