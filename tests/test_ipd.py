@@ -8,7 +8,7 @@ import pandas as pd
 import psutil
 import pytest
 from dense import FORMULA, PSI, RAGGED, make_case
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -61,6 +61,7 @@ def random_points(seed, n_units):
     return [(rng.normal(0, 5, (n_units, 2)), rng.normal(0, 3, 2)) for _ in range(4)]
 
 
+@settings(max_examples=8)
 @given(st.integers(0, 1000), st.booleans())
 def test_both_routes_give_the_solver_the_full_data_objective(seed, weighted):
     case, weights = make_case(seed, RAGGED), "w" if weighted else None

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from mtl_stream import storage
 from mtl_stream.errors import ModelError
@@ -55,7 +56,8 @@ def fit_ipd(
             table = load_rows(source, Request(formula, weights, where), plan, pool)
         design = table.design
         check_size(len(table.units), len(design.heterogeneous), ":".join(design.units))
-        with stages.measure("weighted system"):
+        # BLAS threads under ours would slow the baseline. `compare` gives it a process of its own.
+        with threadpool_limits(1, "blas"), stages.measure("weighted system"):
             evidence = form_evidence(table, pool, plan.threads)
     codes = None if labels is None else subgroup_codes(labels, table.units)
     known = known_components(evidence, psi, sigma2)
