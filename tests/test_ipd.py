@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import mtl_stream as mtl
-from mtl_stream.api import gather_evidence
 from mtl_stream.datasets import simulate
+from mtl_stream.fusion.estimate import gather_evidence
 from mtl_stream.fusion.paper import unit_problem
 from mtl_stream.fusion.penalties import PENALTIES
 from mtl_stream.given import known_components

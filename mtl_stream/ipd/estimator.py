@@ -63,7 +63,6 @@ def fit_ipd(
     known = known_components(evidence, psi, sigma2)
     solution = solve(evidence, known, options, stages, labels=codes)
     held = sum(piece.values.nbytes + piece.unit.nbytes for piece in table.pieces)
-    fixed = labels is not None or options.n_subgroups or options.lam is not None
     return Fit(
         solution=solution,
         design=design,
@@ -71,7 +70,7 @@ def fit_ipd(
         count=table.count,
         method=options.method if labels is None else "labels",
         penalty=options.penalty.lower(),
-        chosen_by="user" if fixed else "criterion",
+        chosen_by=options.chosen_by(len(solution.population.alpha)) if labels is None else "user",
         n_dropped=table.n_dropped,
         bytes_read=held,
         bytes_kept=held,
