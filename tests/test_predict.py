@@ -100,6 +100,16 @@ def test_small_units_beat_the_alternatives_and_intervals_cover():
     assert 0.93 < new["y"].between(result["lower"], result["upper"]).mean() < 0.97
 
 
+def test_what_a_subgroup_never_saw_has_no_interval(rows):
+    never = rows["unit"] % 3 == 0
+    seen = rows.assign(z=rows["z"].mask(never, 0.5))
+    fit = mtl.fit(seen, FORMULA, labels={unit: unit % 3 for unit in range(45)})
+    assert fit.predict(seen, interval=0.9).notna().all(axis=None)
+    result = fit.predict(rows, interval=0.9)
+    assert result["prediction"].notna().all()
+    assert result["lower"].isna().equals(never)
+
+
 def test_a_far_origin_changes_nothing(fit, rows):
     far = rows.assign(x=rows["x"] + 1e8, z=rows["z"] + 1e8)
     moved = mtl.fit(far, FORMULA).predict(far, interval=0.95)

@@ -121,13 +121,17 @@ class Predictor:
         theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")
         by_term = np.array(basis.theta(theta, population.beta).T, order="C")
         self._coefficients = [*by_term, *basis.beta(population.beta)[:, None]]
-        self._spread = None
+        self._centre, self._spread, self._blind = basis.centre[:-1], None, None
         if spread is not None:
             # Both forms act on the user's centred columns, where nothing cancels.
             q, n_alpha = basis.q, population.alpha.size
             z, x = basis.matrix[:q, :q] / basis.y_scale, basis.matrix[:-1, q:-1] / basis.y_scale
             shared = x @ population.covariance[n_alpha:, n_alpha:] @ x.T
-            self._spread = basis.centre[:-1], shared, np.ascontiguousarray(z @ spread @ z.T)
+            self._spread = shared, np.ascontiguousarray(z @ spread @ z.T)
+            if interval and level != "population" and population.blind.any():
+                blind = np.zeros_like(spread, order="C")
+                blind[:-1] = (z @ population.blind @ z.T)[fit.labels] * basis.y_scale**2
+                self._blind = np.empty((0, 0)), blind
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_local": None}
@@ -176,13 +180,19 @@ class Predictor:
             _add(eta, offset, np.ones(1), places, "The offset")
         if self._spread is None:
             return [eta], n_unseen
-        variance = self._variance(factors, places) + self._noise / self._row_weights(block)
-        return self._to_scale(eta, variance, found), n_unseen
+        variance = self._forms(factors, places, *self._spread)
+        outputs = self._to_scale(eta, variance + self._noise / self._row_weights(block), found)
+        if self._blind is not None:
+            # The row leans on a coefficient that none of its subgroup's rows informed.
+            unknown = self._forms(factors, places, *self._blind) > 1e-8
+            outputs[1][unknown] = outputs[2][unknown] = np.nan
+        return outputs, n_unseen
 
-    def _variance(self, factors: Factors, places: np.ndarray) -> np.ndarray:
-        """Return the variance of the linear predictor."""
-        assert self._spread is not None
-        (centre, shared, own), variance = self._spread, np.zeros(factors.n_rows)
+    def _forms(
+        self, factors: Factors, places: np.ndarray, shared: np.ndarray, own: np.ndarray
+    ) -> np.ndarray:
+        """Return `_add_forms` of each row's centred columns, as for the variance of eta."""
+        centre, variance = self._centre, np.zeros(factors.n_rows)
         columns = [factors.column(feature) for feature in self.design.features]
         step = max(_TILE, _CENTRED_VALUES // len(columns))
         centred = np.empty((len(columns), step))
