@@ -120,6 +120,19 @@ def test_demo(run):
     assert "truth" in run("demo --n-units 12 --rows-per-unit 50 --n-subgroups 1")[0]
 
 
+def test_families(run, rows):
+    outcome = rows["y"] > np.random.default_rng(0).logistic(0, 5, len(rows))
+    rows.assign(y=outcome.astype(int)).to_csv("rows.csv")
+    names = np.where(np.arange(45) < 5, "poisson", "binomial")
+    pd.DataFrame({"unit": range(45), "family": names}).to_csv("families.csv", index=False)
+    for option, family in [("--families families.csv", "mixed"), ("--family binomial", "binomial")]:
+        result, _ = run(f"{FIT} {option} --n-subgroups 1 -o fit.zarr --overwrite --json")
+        assert result["family"] == family
+    predicted = pd.read_csv(io.StringIO(run("predict fit.zarr rows.csv")[0]))["prediction"]
+    assert predicted.between(0, 1).all()
+    assert predicted.mean() == pytest.approx(outcome.mean(), abs=0.01)
+
+
 def test_compare(run):
     result, _ = run(f"compare rows.csv '{FORMULA}' --n-subgroups 1 --json")
     assert set(result) == {"streamed", "ipd", "max_abs_difference", "same_labels"}

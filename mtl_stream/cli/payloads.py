@@ -63,7 +63,7 @@ def of_fit(fit: "Fit", *, clustered: bool = False) -> dict[str, Any]:
         "clustered": clustered,
         "coefficients": fit.coef_table(clustered=clustered),
         "resources": fit.stages,
-        **_attributes(fit, "bytes_read bytes_kept"),
+        **_attributes(fit, "n_passes bytes_read bytes_kept"),
         "labels": _by_unit(fit.labels),
     }
 

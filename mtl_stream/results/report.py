@@ -147,6 +147,7 @@ def _details(fit: "Fit") -> list[_Markup]:
     facts = [
         ("Rows used", f"{fit.n_rows:,}"),
         ("Rows dropped (a missing value, or no weight)", f"{fit.n_dropped:,}"),
+        ("Passes over the rows", f"{fit.n_passes}"),
         ("Method", method),
         ("Converged", "yes" if fit.converged else "NO"),
     ]
