@@ -21,4 +21,8 @@ def kernel(function: Function) -> Function:
     Kernels are serial: Dask supplies the threads, and `parallel=True` called from several
     threads can abort the process.
     """
-    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:
+        # Neither the package's folder nor the user's cache is writable: compile in each process.
+        return cast(Function, numba.njit(**_OPTIONS)(function))

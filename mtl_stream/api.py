@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,17 +10,16 @@ import pandas as pd
 from mtl_stream import storage
 from mtl_stream.errors import ModelError, MtlError, suggest
 from mtl_stream.formula.design import Design
-from mtl_stream.fusion.estimate import Evidence
+from mtl_stream.formula.matching import find_units
+from mtl_stream.fusion.estimate import Evidence, gather_evidence
 from mtl_stream.fusion.paper import check_memory
 from mtl_stream.fusion.solution import Solution
 from mtl_stream.fusion.solve import Options, check_size, solve
 from mtl_stream.given import known_components, subgroup_codes
-from mtl_stream.mixed.effects import global_scores
 from mtl_stream.mixed.forms import build_forms
 from mtl_stream.results.fit import Fit
 from mtl_stream.results.transfer import aligned_moments, held_out
 from mtl_stream.stages import Stages
-from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
 
@@ -73,6 +71,10 @@ def fuse(
     options = Options(penalty, method, n_subgroups, max_subgroups, min_subgroup_size, lam)
     if labels is not None and (n_subgroups or lam is not None or holdout is not None):
         raise ModelError("labels fixes the subgroups. Leave out n_subgroups, lam and holdout.")
+    if summaries.estimates:
+        if sigma2 not in (None, 1):
+            raise ModelError("The sites' covariances hold their noise already. Leave out sigma2.")
+        sigma2 = 1.0
     design, stages = summaries.design(formula), Stages()
     check_size(summaries.n_units, len(design.heterogeneous), ":".join(design.units))
     if method == "paper" and labels is None and n_subgroups != 1:
@@ -88,32 +90,11 @@ def fuse(
         labels=None if labels is None else subgroup_codes(labels, summaries.units),
         judge=None if holdout is None else _judge(holdout, summaries, design, evidence),
     )
-    if labels is not None or n_subgroups or lam is not None:
-        chosen_by = "user"
-    elif len(solution.population.alpha) == (max_subgroups or options.limits(10**9).most):
-        chosen_by = "limit"
-    else:
-        chosen_by = "criterion" if holdout is None else "holdout"
-    return Fit(
-        solution=solution,
-        design=design,
-        units=summaries.units,
-        count=summaries.count,
-        method=method if labels is None else "labels",
-        penalty=penalty.lower(),
-        chosen_by=chosen_by,
-        n_dropped=int(summaries.n_dropped),
-        bytes_read=int(summaries.bytes_read),
-        bytes_kept=summaries.nbytes,
-        grid=summaries.grid,
-        stages=stages.records,
+    fitted = Fit.of(
+        solution, design, summaries, options, labelled=labels is not None, stages=stages.records
     )
-
-
-def gather_evidence(moments: Moments) -> Evidence:
-    forms, basis = build_forms(moments)
-    terms = moments.heterogeneous + moments.common
-    return Evidence(forms, basis, terms, moments.log_weight, partial(global_scores, moments, basis))
+    held_out_chose = holdout is not None and fitted.chosen_by == "criterion"
+    return replace(fitted, chosen_by="holdout") if held_out_chose else fitted
 
 
 def _judge(
@@ -123,7 +104,7 @@ def _judge(
     if not isinstance(holdout, Summaries):
         raise MtlError("holdout takes Summaries. Call summarize on the held-out rows first.")
     forms, _ = build_forms(aligned_moments(holdout, design), evidence.basis)
-    places = summaries.units.get_indexer(holdout.units)
+    places = find_units(summaries.units, holdout.units)
     return lambda solution: -2 * held_out(solution, places, forms)[0]
 
 
@@ -134,13 +115,17 @@ def fit(data: Any, formula: str, *, family: Any = "gaussian", **options: Any) ->
     """
     from mtl_stream.streaming.summarize import summarize
 
-    reading, fusing = (_keywords(step) - {"formula"} for step in (summarize, fuse))
+    reading, fusing = (keywords(step) - {"formula"} for step in (summarize, fuse))
     for name in options.keys() - reading - fusing:
         raise MtlError(f"fit has no option {name!r}. {suggest(name, sorted(reading | fusing))}")
     for_reading = {name: value for name, value in options.items() if name in reading}
     for_fusing = {name: value for name, value in options.items() if name in fusing}
     # A mistake in these should not wait for the pass.
-    Options(**{name: options[name] for name in options.keys() & _keywords(Options)})
+    search = Options(**{name: options[name] for name in options.keys() & keywords(Options)})
+    if not (isinstance(family, str) and family == "gaussian"):
+        from mtl_stream.glm.models import fit_glm
+
+        return fit_glm(data, formula, family, search, for_reading, for_fusing)
 
     stages = Stages()
     with stages.measure("stream"):
@@ -149,7 +134,7 @@ def fit(data: Any, formula: str, *, family: Any = "gaussian", **options: Any) ->
     return replace(fitted, stages=stages.records | dict(fitted.stages))
 
 
-def _keywords(function: Callable[..., Any]) -> set[str]:
+def keywords(function: Callable[..., Any]) -> set[str]:
     parameters = inspect.signature(function).parameters.values()
     return {each.name for each in parameters if each.default is not inspect.Parameter.empty}
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import ModelError
+from mtl_stream.formula.matching import find_units
 from mtl_stream.fusion.estimate import Evidence
 from mtl_stream.mixed.reml import Known
 
@@ -27,7 +28,7 @@ def by_unit(mapping: Any, units: pd.Index, option: str) -> pd.Series:
             twice = pairs.index[pairs.index.duplicated()].tolist()[0]
             raise ModelError(f"{option} gives unit {twice!r} two different values. Give it one.")
         series = pairs
-    places = series.index.get_indexer(units) if series.index.nlevels == units.nlevels else None
+    places = find_units(series.index, units) if series.index.nlevels == units.nlevels else None
     lacking = (
         np.ones(len(units), bool) if places is None else np.append(series.isna(), True)[places]
     )
@@ -35,7 +36,7 @@ def by_unit(mapping: Any, units: pd.Index, option: str) -> pd.Series:
         raise ModelError(
             f"{option} has no value for unit {units[lacking].tolist()[0]!r} ({lacking.sum():,} "
             f"units lack one); its own ids look like {series.index[:1].tolist()}. Give every unit "
-            "a value, under an id of the same type."
+            "a value."
         )
     return series.iloc[places]
 

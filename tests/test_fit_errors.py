@@ -47,7 +47,7 @@ def test_bad_data(data, message):
         ({"psi": [[1, 2], [2, 1]]}, "positive semi-definite"),
         ({"psi": [[1, np.nan], [np.nan, 1]]}, "positive semi-definite"),
         ({"labels": CASE.labels[1:]}, "no value for unit 0"),
-        ({"labels": CASE.labels.rename(str)}, "same type"),
+        ({"labels": CASE.labels.rename("u{}".format)}, r"look like \['u0'\]"),
         ({"labels": pd.concat([CASE.labels, 1 - CASE.labels])}, "two different values"),
         ({"labels": [0, 1] * 6}, "has no ids"),
     ],

@@ -53,7 +53,10 @@ def test_mismatches_are_refused():
     for parts, message in [
         ([first, mtl.summarize(rest, "y ~ day + (1 | store)")], "different models"),
         ([first, mtl.summarize(rest, FORMULA, weights="w")], "different weights"),
-        ([first, mtl.summarize(rest.astype({"store": str}), FORMULA)], "different types"),
+        (
+            [first, mtl.summarize(rest.assign(store=rest.store.map("0{}".format)), FORMULA)],
+            "different types",
+        ),
         ([first, rest], "not DataFrame"),
         ([], "nothing to merge"),
         (first, "takes a list"),

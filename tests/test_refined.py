@@ -94,7 +94,7 @@ def test_mixture_equals_the_dense_one_and_intervals_follow_its_curvature():
     logs = dense_loglik(case, alpha, beta, mixture.share, PSI, 1.0)
     assert fit.loglik == pytest.approx(logsumexp(logs, axis=1).sum())
     np.testing.assert_allclose(fit.membership, np.exp(logs - logsumexp(logs, 1, keepdims=True)))
-    assert 0.2 < (fit.membership.max(axis=1) < 0.95).mean()
+    assert (fit.membership.max(axis=1) < 0.95).mean() > 0.2
 
     weight = np.linalg.inv(case.covariance(PSI, 1.0))
     of_unit = case.data.unit.to_numpy() == np.arange(200)[:, None]

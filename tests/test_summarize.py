@@ -97,8 +97,12 @@ def test_ids_that_change_type_between_blocks():
     frame = sales()
     pieces = [frame[:1000].astype({"store": "f8"}), frame[1000:].astype({"store": "u2"})]
     assert_same(mtl.summarize(Blocks(*pieces), FORMULA, threads=1), mtl.summarize(frame, FORMULA))
+    text = frame.astype({"store": str})
+    assert_same(
+        mtl.summarize(Blocks(frame[:1000], text[1000:]), FORMULA), mtl.summarize(text, FORMULA)
+    )
     with pytest.raises(mtl.DataError, match=r"'store' have different types"):
-        mtl.summarize(Blocks(frame, frame.astype({"store": str})), FORMULA)
+        mtl.summarize(Blocks(frame, text.assign(store="0" + text.store)), FORMULA)
     with pytest.raises(mtl.DataError, match="price holds numbers in one part"):
         mtl.summarize(Blocks(frame, frame.assign(price="n/a")), "y ~ price + (1 | store)")
 

@@ -125,14 +125,12 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
     if args.family and args.families:
         raise MtlError("--family and --families each set the family. Give one.")
     if args.labels or args.families:
-        from mtl_stream.cli.unit_files import id_types, read_mapping
+        from mtl_stream.cli.unit_files import read_mapping
 
-        rows = args.data if summaries is None else summaries.units.to_frame(index=False)
-        types = id_types(rows, units, remote)
         if args.labels:
-            options["labels"] = read_mapping(args.labels, "subgroup", types, remote)
+            options["labels"] = read_mapping(args.labels, "subgroup", units, remote)
         if args.families:
-            options["family"] = read_mapping(args.families, "family", types, remote)
+            options["family"] = read_mapping(args.families, "family", units, remote)
     if args.holdout and _kind(args.holdout, args) == "summaries":
         options["holdout"] = _load(mtl.Summaries, args.holdout, args)
     elif args.holdout:
@@ -167,13 +165,7 @@ def fit(args: Namespace) -> Result:
         fitted.report(args.report, locations=locations, **errors, **writing)
     if args.json:
         return None, payloads.of_fit(fitted, **errors)
-    text = fitted.summary()
-    if args.clustered:
-        table = fitted.coef_table(clustered=True).astype({"subgroup": object})
-        table = table.fillna({"subgroup": "all"}).set_index(["subgroup", "term"])
-        text += "\n\nCoefficients, with standard errors clustered by unit\n"
-        text += table.to_string(float_format="{:.5g}".format)
-    return text, {}
+    return fitted.summary(**errors), {}
 
 
 def _save_summaries(summaries: Any, args: Namespace) -> Result:

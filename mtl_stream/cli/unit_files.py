@@ -1,10 +1,7 @@
 """Tables with a row for each unit: known subgroups, families and locations."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import DataError
@@ -43,31 +40,6 @@ def _read(
     return table.set_index(list(units))
 
 
-def id_types(data: Any, units: Sequence[str], options: Options) -> dict[str, np.dtype]:
-    """Return the type of each of the unit's columns in the first rows of `data`."""
-    from mtl_stream.streaming.plan import require_columns
-
-    source = open_source(data, storage_options=options)
-    require_columns(source, units)
-    for part in source.parts(units, ids=units, n_parts=1):
-        for block in part():
-            return {n: (c.values if isinstance(c, Coded) else c).dtype for n, c in block.items()}
-    return dict.fromkeys(units, np.dtype(object))
-
-
-def _as_type(ids: pd.Index, dtype: np.dtype) -> pd.Index:
-    """Return text ids in the data's type, if that changes none of them."""
-    if pd.api.types.is_string_dtype(ids):
-        with suppress(ValueError):
-            if dtype.kind == "M":
-                return pd.to_datetime(ids, format="ISO8601")
-            if dtype.kind == "f":
-                return ids.astype(dtype)
-            if dtype.kind in "iu" and ((numbers := pd.to_numeric(ids)).astype(str) == ids).all():
-                return numbers
-    return ids
-
-
 def _refuse_variants(values: pd.Series, shown: str) -> None:
     """A slip in typing a name would otherwise make a subgroup of its own."""
     names = pd.Index(values.dropna().unique()).astype(str)
@@ -80,17 +52,14 @@ def _refuse_variants(values: pd.Series, shown: str) -> None:
         )
 
 
-def read_mapping(
-    path: str, column: str, types: Mapping[str, np.dtype], options: Options
-) -> pd.Series:
-    """Return `column`, or the only column beside the unit's, by ids of the data's `types`."""
+def read_mapping(path: str, column: str, units: Sequence[str], options: Options) -> pd.Series:
+    """Return `column`, or the only column beside the unit's, by unit."""
     source, shown = open_source(path, storage_options=options), display(path)
-    others = [name for name in source.table_names() if name not in types]
+    others = [name for name in source.table_names() if name not in units]
     column = others[0] if len(others) == 1 else column
-    values = _read(source, shown, list(types), [column], spelt=True)[column]
+    values = _read(source, shown, units, [column], spelt=True)[column]
     _refuse_variants(values, shown)
-    ids = [_as_type(values.index.get_level_values(n), dtype) for n, dtype in types.items()]
-    return values.set_axis(pd.MultiIndex.from_arrays(ids) if len(ids) > 1 else ids[0])
+    return values
 
 
 def read_locations(path: str, units: Sequence[str], options: Options) -> pd.DataFrame:

@@ -116,7 +116,7 @@ def simulate(
     of `convert`.
 
     >>> simulate(n_units=4, rows_per_unit=10, n_subgroups=2, p=1, q=2).formula
-    'y ~ x1 + (0 + z1 + z2 | unit)'
+    'y ~ 0 + x1 + (0 + z1 + z2 | unit)'
     """
     for name, value, least in [
         ("n_subgroups", n_subgroups, 1),
@@ -146,7 +146,7 @@ def simulate(
     options: dict[str, Any] = {"overwrite": overwrite, "storage_options": storage_options}
     return Simulation(
         data=rows.to_frame() if path is None else convert(rows, path, progress=progress, **options),
-        formula=f"y ~ {' + '.join([*x, '(0', *z])} | unit)",
+        formula=f"y ~ 0 + {' + '.join([*x, '(0', *z])} | unit)",
         labels=pd.Series(labels, units, name="subgroup"),
         beta=beta,
         alpha=pd.DataFrame(alpha, pd.RangeIndex(n_subgroups, name="subgroup"), z),

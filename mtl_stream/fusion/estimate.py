@@ -10,10 +10,11 @@ from mtl_stream.fusion.mixture import Mixture, posterior
 from mtl_stream.fusion.solution import Population, Solution, Units
 from mtl_stream.fusion.uncertainty import label_covariance
 from mtl_stream.mixed.basis import Basis
-from mtl_stream.mixed.effects import Effects, unit_effects
-from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixed.effects import Effects, residual_products, unit_effects
+from mtl_stream.mixed.forms import Forms, build_forms
 from mtl_stream.mixed.gls import Membership, dense, indicator
 from mtl_stream.mixed.reml import Known, fit_mixed
+from mtl_stream.summaries.moments import Moments
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,17 @@ class Evidence:
     log_weight: float
     # From theta (M, q) and beta (p,) to each unit's x'(y - x beta - z theta_i), (M, p).
     global_scores: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def gather_evidence(moments: Moments, basis: Basis | None = None) -> Evidence:
+    """Return the evidence in `moments`, in a given basis or in the one that whitens them."""
+    forms, used = build_forms(moments, basis)
+
+    def global_scores(theta: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        return residual_products(moments, used, theta, beta)[:, forms.q : -1]
+
+    terms = moments.heterogeneous + moments.common
+    return Evidence(forms, used, terms, moments.log_weight, global_scores)
 
 
 def estimate(evidence: Evidence, known: Known, grouping: Grouping) -> Solution:
@@ -74,7 +86,7 @@ def estimate(evidence: Evidence, known: Known, grouping: Grouping) -> Solution:
         basis=evidence.basis,
         population=population,
         mixture=mixture or plain,
-        units=Units.of(forms, population, effects, labels, mixture and membership),
+        units=Units.of(forms, population, effects, labels, membership if mixture else None),
         path=Path.of([], [], 0, forms.q),
         sizes=np.array([len(sizes)]),
         criterion=np.zeros(1),
@@ -100,7 +112,7 @@ def _degrees_of_freedom(evidence: Evidence, known: Known, n_subgroups: int) -> n
     between = within < 0.5 * forms.n_rows * (rows_of**2).sum(axis=1)
     if known.root is not None or n_subgroups == forms.n_units:
         return np.full(forms.q + forms.p, rows)
-    units = max(forms.n_units - n_subgroups - np.count_nonzero(between), 1)
+    units = max(forms.n_units - n_subgroups - int(between.sum()), 1)
     return np.append(np.full(forms.q, units), np.where(between, units, rows)).astype(float)
 
 

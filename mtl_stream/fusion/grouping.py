@@ -48,3 +48,8 @@ class Candidates:
     groupings: dict[int, Grouping]
     criterion: dict[int, float] = field(default_factory=dict)
     path: Path | None = None
+
+    @classmethod
+    def only(cls, labels: np.ndarray) -> "Candidates":
+        size = int(labels.max()) + 1
+        return cls({size: Grouping(labels)}, {size: 0.0})

@@ -30,6 +30,9 @@ def merge(fitted: Likelihood, *, tries: int = 1, must: int | None = None) -> Mix
     cost = n_units * np.log1p(growth * distance) - saved
     if must is not None:
         cost[(first != must) & (second != must)] = np.inf
+        if mixture.tail:
+            # Its units become outliers, which move neither their new subgroup nor Psi.
+            growth, gap = 0 * growth, gap * ((first == must) * both / other)[:, None]
 
     def joined(pair: int) -> Mixture:
         kept, lost = first[pair], second[pair]

@@ -42,7 +42,9 @@ class Population:
         squares = self.alpha @ self.precision @ self.alpha.T
         return np.sqrt(np.maximum(np.diag(squares)[:, None] + np.diag(squares) - 2 * squares, 0))
 
-    def theta_covariance(self, membership: Membership, borrowed: np.ndarray) -> np.ndarray:
+    def theta_covariance(
+        self, membership: Membership, borrowed: np.ndarray, *, exact_alpha: bool = False
+    ) -> np.ndarray:
         """Return (m, q, q) the covariance of units' theta about its estimate.
 
         It adds the random effect, the doubt about the subgroup, and the error of alpha.
@@ -50,7 +52,9 @@ class Population:
         """
         n_subgroups, q = self.alpha.shape
         centred = self.alpha - self.share @ self.alpha
-        squares = centred[:, :, None] * centred[:, None, :] + self.alpha_covariance()
+        squares = centred[:, :, None] * centred[:, None, :]
+        if not exact_alpha:
+            squares += self.alpha_covariance()
         means = membership.T @ centred
         spread = (membership.T @ squares.reshape(n_subgroups, -1)).reshape(-1, q, q)
         spread -= means[:, :, None] * means[:, None, :]

@@ -50,6 +50,13 @@ class Options:
         if self.lam is not None and self.n_subgroups is not None:
             raise ModelError("lam and n_subgroups each fix the number of subgroups. Give one.")
 
+    def chosen_by(self, n_subgroups: int) -> str:
+        """Say what set the number of subgroups that a search ended with."""
+        if self.n_subgroups or self.lam is not None:
+            return "user"
+        most = self.max_subgroups or (DEFAULT_MOST if self.method == "refined" else None)
+        return "limit" if n_subgroups == most else "criterion"
+
     def limits(self, n_units: int) -> Limits:
         if (self.n_subgroups or 1) * self.min_subgroup_size > n_units:
             raise ModelError(
@@ -86,7 +93,7 @@ def find_candidates(evidence: Evidence, known: Known, options: Options) -> Candi
     forms, penalty = evidence.forms, get_penalty(options.penalty)
     limits = options.limits(forms.n_units)
     if limits.most == 1:
-        return Candidates({1: Grouping(np.zeros(forms.n_units, int))}, {1: 0.0})
+        return Candidates.only(np.zeros(forms.n_units, int))
     if options.method == "paper":
         found = fuse_all_pairs(forms, evidence.basis, known, penalty, limits, options.lam)
     else:
@@ -143,7 +150,7 @@ def solve(
         with stages.measure("fusion"):
             found = find_candidates(evidence, known, options)
     else:
-        found = Candidates({int(labels.max()) + 1: Grouping(labels)}, {int(labels.max()) + 1: 0.0})
+        found = Candidates.only(labels)
 
     with stages.measure("variance components"):
         sizes = sorted(found.groupings)
@@ -154,13 +161,7 @@ def solve(
                 [judge(settle(evidence, known, found.groupings[size])[0]) for size in sizes]
             )
         solution, unconverged = settle(evidence, known, found.groupings[sizes[scores.argmin()]])
-    if unconverged:
-        warnings.warn(
-            f"{unconverged} reached its cap of iterations before its tolerance, so the estimates "
-            "may be off. Try fewer heterogeneous terms, fewer subgroups or another penalty.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
+    warn_unconverged(unconverged)
     return replace(
         solution,
         path=found.path or solution.path,
@@ -168,6 +169,17 @@ def solve(
         criterion=scores - scores.min(),
         converged=not unconverged,
     )
+
+
+def warn_unconverged(iteration: str) -> None:
+    """Warn that the named iteration did not converge. An empty name means that all did."""
+    if iteration:
+        warnings.warn(
+            f"{iteration} reached its cap of iterations before its tolerance, so the estimates "
+            "may be off. Try fewer heterogeneous terms, fewer subgroups or another penalty.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
 
 
 def _check_noise(evidence: Evidence, known: Known) -> None:

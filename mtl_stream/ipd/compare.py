@@ -4,7 +4,7 @@ import warnings
 from dataclasses import fields
 from typing import Any
 
-from mtl_stream.api import _keywords
+from mtl_stream.api import keywords
 from mtl_stream.errors import MtlError, suggest
 from mtl_stream.fusion.solve import Options
 from mtl_stream.ipd.child import Job
@@ -20,7 +20,7 @@ from mtl_stream.streaming.plan import Plan, Progress, open_plan
 def _check(data: Any, formula: str, options: dict[str, Any]) -> None:
     """Refuse at once what either process would refuse before reading a row."""
     search = {field.name for field in fields(Options)}
-    allowed = _keywords(fit_ipd) | search | {"scheduler", "progress"}
+    allowed = keywords(fit_ipd) | search | {"scheduler", "progress"}
     for name in options.keys() - allowed:
         raise MtlError(f"compare has no option {name!r}. {suggest(name, sorted(allowed))}")
     require_gaussian(formula, options.get("family", "gaussian"))

@@ -21,8 +21,8 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.sources.base import Block, Source, length
 from mtl_stream.streaming.accumulate import Request, slices
 from mtl_stream.streaming.plan import Plan, require_columns
-from mtl_stream.streaming.summarize import _no_rows
-from mtl_stream.summaries.combine import _unite
+from mtl_stream.streaming.summarize import no_rows
+from mtl_stream.summaries.combine import unite
 
 # Room for the temporary copies of a piece, and for the rest of the machine.
 _SPARE_BYTES = 300_000_000
@@ -196,7 +196,7 @@ def load_rows(source: Source, request: Request, plan: Plan, pool: Executor) -> T
     stretches = [stretch for read in reads for stretch in read.stretches]
     n_dropped = sum(read.n_dropped for read in reads)
     if not stretches:
-        raise _no_rows(request, n_dropped)
+        raise no_rows(request, n_dropped)
 
     levels = {
         factor: sort_levels(factor, chain(*(read.labels.get(factor, ()) for read in reads)))
@@ -205,7 +205,7 @@ def load_rows(source: Source, request: Request, plan: Plan, pool: Executor) -> T
     for factor in levels.keys() & {factor for read in reads for factor in read.numeric}:
         raise DataError(f"{factor.name} is text in only part of the data. Give it one type.")
     design = Design(request.formula, levels, request.weights)
-    units, places = _unite([stretch.numbering.index() for stretch in stretches])
+    units, places = unite([stretch.numbering.index() for stretch in stretches])
     pieces = [piece for stretch in stretches for piece in stretch.pieces]
     numbers = [ours for ours, each in zip(places, stretches, strict=True) for _ in each.pieces]
     list(pool.map(partial(_sort, design), pieces, numbers))

@@ -45,18 +45,18 @@ def own_estimates(forms: Forms, beta: np.ndarray) -> np.ndarray:
     return theta.T
 
 
-def global_scores(
+def residual_products(
     moments: Moments, basis: Basis, theta: np.ndarray, beta: np.ndarray
 ) -> np.ndarray:
-    """Return (M, p) x'(y - x beta - z theta_i) for each unit, in working coordinates."""
+    """Return (M, k) [z x y]'(y - x beta - z theta_i) for each unit, in working coordinates."""
     stored = moments.columns >= 0
     matrix = np.zeros((moments.mean.shape[1], len(stored)))
     matrix[moments.columns[stored]] = basis.matrix[stored]
     centre = np.zeros(len(matrix))
     centre[moments.columns[stored]] = basis.centre[stored]
-    x, constant = slice(basis.q, -1), basis.matrix[~stored].sum(axis=0)
+    constant = basis.matrix[~stored].sum(axis=0)
 
-    scores = np.empty((len(theta), len(beta)))
+    scores = np.empty((len(theta), len(stored)))
     step = max(64, (1 << 18) // moments.cross.shape[1])
     for start in range(0, len(theta), step):
         units = slice(start, start + step)
@@ -72,5 +72,5 @@ def global_scores(
             product[j] += np.einsum("cm,cm->m", row, vector[j:])
             product[j + 1 :] += row[1:] * vector[j]
             first += len(row)
-        scores[units] = product.T @ matrix[:, x] + level[:, None] * mean[:, x]
+        scores[units] = product.T @ matrix + level[:, None] * mean
     return scores

@@ -1,7 +1,7 @@
 """One quadratic form a unit: what every estimator works on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -56,6 +56,8 @@ class Forms:
     rows: np.ndarray  # (q, k, M) upper trapezoidal; a row is zero where z has lost rank
     within: np.ndarray  # (p + 1, p + 1) the part that no unit's theta can explain
     n_rows: float
+    # (S, M) log-likelihood that the forms miss at each subgroup of one mixture; usually empty
+    excess: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
 
     @property
     def q(self) -> int:
@@ -123,7 +125,7 @@ class Forms:
         """Return the forms for the columns `[x y] @ change`, with `change` (p + 1, p' + 1)."""
         q = self.q
         rows = np.concatenate([self.rows[:, :q], change.T @ self.rows[:, q:]], axis=1)
-        return Forms(rows, change.T @ self.within @ change, self.n_rows)
+        return replace(self, rows=rows, within=change.T @ self.within @ change)
 
 
 def build_forms(moments: Moments, basis: Basis | None = None) -> tuple[Forms, Basis]:
@@ -139,8 +141,8 @@ def build_forms(moments: Moments, basis: Basis | None = None) -> tuple[Forms, Ba
     mean -= (centre if basis is None else basis.centre)[:, None]
 
     rows, within = np.zeros((q, k, n_units)), np.zeros((k, k))
-    cross = np.require(moments.cross, np.float64, "CW")
-    weight = np.require(moments.weight, np.float64, "CW")
+    cross = np.require(moments.cross, np.float64, ["C", "W"])
+    weight = np.require(moments.weight, np.float64, ["C", "W"])
     factor_units(cross, pair_places(columns, moments.mean.shape[1]), mean, weight, rows, within)
     within += np.triu(within, 1).T
 

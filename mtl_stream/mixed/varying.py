@@ -86,7 +86,7 @@ def eliminate(
     def model(names: list[str]) -> _Model:
         return _Model(moments, [j for name in names for j in terms[name]])
 
-    remaining, verdicts = list(terms), {}
+    remaining, verdicts = list(terms), dict[str, Verdict]()
     current = model(remaining)
     coefficients = current.coefficients()
     while remaining:

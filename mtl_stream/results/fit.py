@@ -12,8 +12,10 @@ from mtl_stream import storage
 from mtl_stream.errors import DataError, suggest
 from mtl_stream.formula.design import Design
 from mtl_stream.fusion.solution import Solution
+from mtl_stream.fusion.solve import Options
 from mtl_stream.mixed.gls import dense
 from mtl_stream.results import datasets, inference, stored, text, transfer
+from mtl_stream.summaries.summaries import Summaries
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -34,12 +36,41 @@ class Fit:
     chosen_by: str  # what set the number of subgroups: "criterion", "holdout", "limit" or "user"
     family: str = "gaussian"
     unit_family: np.ndarray | None = None  # (M,) names, where `family` is "mixed"
-    dispersion: float = 1.0  # of a binomial or Poisson response
+    success: str | None = None  # the level of a binomial text response that counts as 1
+    dispersion: Mapping[str, float] = field(default_factory=dict)  # by family, unless Gaussian
+    estimates: bool = False  # fused from sites' estimates, which `count` then counts
+    n_passes: int = 1  # over the rows
     n_dropped: int = 0
     bytes_read: int = 0  # the columns that were summarised
     bytes_kept: int = 0  # their summaries
     grid: Mapping[str, np.ndarray] | None = None
     stages: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        solution: Solution,
+        design: Design,
+        summaries: Summaries,
+        options: Options,
+        *,
+        labelled: bool,
+        **fields: Any,
+    ) -> "Fit":
+        """Return the fit for a solution. `labelled` says that the user gave the grouping."""
+        found = {
+            "units": summaries.units,
+            "count": summaries.count,
+            "method": "labels" if labelled else options.method,
+            "penalty": options.penalty.lower(),
+            "chosen_by": "user" if labelled else options.chosen_by(len(solution.population.alpha)),
+            "n_dropped": int(summaries.n_dropped),
+            "bytes_read": int(summaries.bytes_read),
+            "bytes_kept": summaries.nbytes,
+            "grid": summaries.grid,
+            "estimates": summaries.estimates,
+        }
+        return cls(solution=solution, design=design, **found | fields)
 
     @property
     def formula(self) -> str:
@@ -113,6 +144,8 @@ class Fit:
     @property
     def sigma2(self) -> float:
         """The variance of the noise in a row of weight 1."""
+        if self.dispersion:
+            return self.dispersion.get("gaussian", 1.0)
         return self.solution.population.sigma2 / self.solution.basis.y_scale**2
 
     @cached_property
@@ -194,7 +227,11 @@ class Fit:
 
         `options` go to `summarize`.
         """
-        return transfer.with_units(self, data, options)
+        if self.family == "gaussian":
+            return transfer.with_units(self, *transfer.place_units(self, data, options))
+        from mtl_stream.glm.models import place_units
+
+        return transfer.with_units(self, *place_units(self, data, options))
 
     def score(self, data: Any, **options: Any) -> pd.Series:
         """Return the `rmse` and the mean `log_density` of held-out rows or their summaries.
@@ -212,9 +249,9 @@ class Fit:
 
         return predict(self, data, **options)
 
-    def summary(self) -> text.Summary:
+    def summary(self, *, clustered: bool = False) -> text.Summary:
         """Return the findings and the coefficients as text."""
-        return text.summary(self)
+        return text.summary(self, clustered)
 
     def __repr__(self) -> str:
         return text.headline(self)

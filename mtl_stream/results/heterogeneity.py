@@ -1,6 +1,5 @@
 """Which features are heterogeneous, from summaries alone."""
 
-import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError
 from mtl_stream.formula.design import Design
+from mtl_stream.formula.spelling import spell
 from mtl_stream.formula.terms import Term
 from mtl_stream.fusion.solve import check_size
 from mtl_stream.mixed.varying import eliminate
@@ -46,7 +46,7 @@ def heterogeneity(summaries: Summaries, formula: str | None = None) -> Heterogen
     terms. A term that is constant within units, or has more than 12 columns, stays global
     untested. Beyond 5,000 units, a fixed random sample of them is used.
     """
-    if getattr(summaries, "sigma2", None):
+    if summaries.estimates:
         raise ModelError("heterogeneity needs summaries of rows, and these hold estimates.")
     given = summaries.design(formula)
     check_size(summaries.n_units, 1, ":".join(given.units))
@@ -97,14 +97,4 @@ def _varies_within(moments: Moments, columns: list[int]) -> bool:
 def _formula(design: Design, inside: list[Term], outside: list[Term]) -> str:
     """Return the formula of `design` with its terms split this way."""
     parsed = design.parsed
-
-    def spelled(terms: list[Term]) -> list[str]:
-        return [":".join(node.text for node in term) for term in terms if term]
-
-    unit = ":".join(
-        name if re.fullmatch(r"[A-Za-z]\w*", name) else f"`{name}`" for name in parsed.units
-    )
-    bar = f"({' + '.join(['1' if () in inside else '0', *spelled(inside)])} | {unit})"
-    offsets = [f"offset({node.text})" for node in parsed.offsets]
-    constant = [] if () in inside + outside else ["0"]
-    return f"{parsed.response.text} ~ {' + '.join([*constant, *spelled(outside), *offsets, bar])}"
+    return spell(parsed.response.text, outside, inside, parsed.units, parsed.offsets)

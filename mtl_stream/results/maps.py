@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import DataError
+from mtl_stream.formula.matching import find_units
 from mtl_stream.results import drawing
-from mtl_stream.results.matching import find_units
 
 if TYPE_CHECKING:
     from mtl_stream.results.fit import Fit

@@ -9,17 +9,13 @@ import numpy as np
 import xarray as xr
 
 
-def _cells(source: Any, columns: Sequence[str]) -> tuple[dict[str, Any], dict[str, int]]:
-    return source._cells(columns)
-
-
 def row_dims(source: Any, columns: Sequence[str]) -> list[str]:
     """Return the dimensions that the rows of an array source run over."""
-    return list(_cells(source, columns)[1])
+    return list(source.cells(columns)[1])
 
 
 def is_lazy(source: Any, columns: Sequence[str]) -> bool:
-    fields = _cells(source, columns)[0].values()
+    fields = source.cells(columns)[0].values()
     return any(dask.is_dask_collection(getattr(item.variable, "data", None)) for item in fields)
 
 
@@ -50,7 +46,7 @@ def lazy_outputs(
     """Return the rows' dimensions, and the Dask array (outputs, *dims) of `function` on them."""
     import dask.array as da
 
-    fields, sizes = _cells(source, columns)
+    fields, sizes = source.cells(columns)
     arguments: list[Any] = []
     for item in fields.values():
         if hasattr(item.variable, "data"):

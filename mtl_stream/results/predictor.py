@@ -12,9 +12,9 @@ from mtl_stream.families import FAMILIES
 from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors
+from mtl_stream.formula.matching import UnitFinder
 from mtl_stream.formula.syntax import Node
 from mtl_stream.results.inference import check_level
-from mtl_stream.results.matching import UnitFinder
 from mtl_stream.sources.base import Block
 
 if TYPE_CHECKING:
@@ -115,7 +115,9 @@ class Predictor:
             )
         by_unit = level != "population" or self._family == "mixed"
         self._units = fit.units if by_unit else None
-        self._noise = fit.sigma2 if interval and fit.family == "gaussian" else 0.0
+        self._noise = (
+            fit.sigma2 if interval and fit.family == "gaussian" and not fit.estimates else 0.0
+        )
         self._weights = design.weights if self._noise else None
 
         theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")

@@ -64,9 +64,10 @@ def encode(fit: "Fit") -> "xr.Dataset":
     import xarray as xr
 
     parts = {name: getattr(fit.solution, name) for name in _PARTS}
+    parts |= {"solution": fit.solution, "fit": fit}
     values = {
         f"{name}_{field.name}": getattr(part, field.name)
-        for name, part in (parts | {"solution": fit.solution, "fit": fit}).items()
+        for name, part in parts.items()
         for field in fields(part)
         if field.name not in _APART
     }
@@ -91,7 +92,7 @@ def decode(dataset: "xr.Dataset") -> dict[str, Any]:
     parts = {name: kind(**of(name)) for name, kind in _PARTS.items()}
     return of("fit") | {
         "solution": Solution(**parts, **of("solution")),
-        "design": Design.from_dict(values["design"]),
+        "design": Design.from_dict(dataset.attrs["design"]),
         "units": storage.decode_index(dataset, "unit"),
         "grid": storage.decode_grid(dataset),
     }

@@ -81,11 +81,14 @@ def findings(fit: "Fit") -> list[str]:
             "Units scatter around their subgroup with heavy tails "
             f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
         )
-    if fit.dispersion > 1:
-        notes.append(
-            f"The response varies {fit.dispersion:.2f} times as much as the family allows. "
-            "The subgroups and the intervals take that into account."
-        )
+    if fit.success is not None:
+        notes.append(f"The model is for the chance that the response is {fit.success!r}.")
+    for family, dispersion in fit.dispersion.items():
+        if family != "gaussian" and dispersion > 1:
+            notes.append(
+                f"The response varies {dispersion:.2f} times as much as the {family} family "
+                "allows. The intervals, and any search for subgroups, take that into account."
+            )
     if fit.singular:
         notes.append(
             "Psi is singular: some combination of the heterogeneous terms does not vary within "
@@ -98,16 +101,17 @@ def findings(fit: "Fit") -> list[str]:
 
 def headline(fit: "Fit") -> str:
     dropped = f" ({fit.n_dropped:,} more were dropped)" if fit.n_dropped else ""
+    basis = "estimates from" if fit.estimates else "rows in"
     family = "" if fit.family == "gaussian" else f", family {fit.family}"
     return (
         f"Fit of {fit.formula}{family}\n"
-        f"  {fit.n_rows:,} rows in {fit.n_units:,} units{dropped}\n"
+        f"  {fit.n_rows:,} {basis} {fit.n_units:,} units{dropped}\n"
         f"  {answer(fit)}{'' if fit.converged else ' It did not converge.'}"
     )
 
 
-def summary(fit: "Fit") -> Summary:
-    table = fit.coef_table()
+def summary(fit: "Fit", clustered: bool) -> Summary:
+    table = fit.coef_table(clustered=clustered)
     subgroup = table.pop("subgroup").astype(object).fillna("all")
     table = table.set_index([subgroup, "term"])
     number = "{:.5g}".format
@@ -119,9 +123,11 @@ def summary(fit: "Fit") -> Summary:
         textwrap.fill(note, 96, initial_indent="  ", subsequent_indent="  ")
         for note in findings(fit)
     ]
-    lines += ["", "Coefficients, with 95% intervals"]
+    lines += ["", "Coefficients, with 95% intervals" + ", clustered by unit" * clustered]
     lines += [table.to_string(float_format=number, formatters=formats), ""]
     lines += [f"Standard deviation of units around their subgroup: {spread}"]
-    if fit.family == "gaussian":
+    if (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion:
         lines += [f"Standard deviation of the noise: {np.sqrt(fit.sigma2):.4g}"]
-    return Summary("\n".join([*lines, f"Log-likelihood: {fit.loglik:,.2f}"]))
+    if np.isfinite(fit.loglik):
+        lines += [f"Log-likelihood: {fit.loglik:,.2f}"]
+    return Summary("\n".join(lines))

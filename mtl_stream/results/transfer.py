@@ -8,6 +8,7 @@ import pandas as pd
 
 from mtl_stream.errors import DataError, ModelError, suggest
 from mtl_stream.formula.design import Design
+from mtl_stream.formula.matching import find_units
 from mtl_stream.fusion.solution import Solution, Units
 from mtl_stream.mixed.forms import Forms, build_forms
 from mtl_stream.mixed.gls import dense
@@ -49,19 +50,26 @@ def _summaries(fit: "Fit", data: Any, options: dict[str, Any]) -> Summaries:
         return data
     from mtl_stream.streaming.summarize import summarize
 
-    return summarize(data, fit.formula, **{"weights": fit.design.weights} | options)
+    options = {"weights": fit.design.weights} | options
+    return summarize(data, fit.formula, **options)
 
 
-def with_units(fit: "Fit", data: Any, options: dict[str, Any]) -> "Fit":
+def place_units(fit: "Fit", data: Any, options: dict[str, Any]) -> tuple[Summaries, Units]:
+    """Return the summaries of new units, and what `fit` says of them."""
     summaries = _summaries(fit, data, options)
-    if (known := summaries.units.isin(fit.units)).any():
+    forms, _ = build_forms(aligned_moments(summaries, fit.design), fit.solution.basis)
+    return summaries, fit.solution.place(forms)
+
+
+def with_units(
+    fit: "Fit", summaries: Summaries, new: Units, families: np.ndarray | None = None
+) -> "Fit":
+    if (known := find_units(fit.units, summaries.units) >= 0).any():
         raise DataError(
             f"Unit {summaries.units[known].tolist()[0]!r} is in the fit already. To add rows to "
-            "a unit, merge the summaries and fuse again."
+            "a unit, fit again on all of them."
         )
-    forms, _ = build_forms(aligned_moments(summaries, fit.design), fit.solution.basis)
     old = replace(fit.solution.units, probabilities=fit.membership.to_numpy())
-    new = fit.solution.place(forms)
     joined = {
         field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
         for field in fields(Units)
@@ -73,6 +81,7 @@ def with_units(fit: "Fit", data: Any, options: dict[str, Any]) -> "Fit":
         solution=replace(fit.solution, units=Units(**joined)),
         units=fit.units.append(summaries.units),
         count=np.append(fit.count, summaries.count),
+        unit_family=None if families is None else np.r_[fit.unit_family, families],
     )
 
 
@@ -109,7 +118,7 @@ def score(fit: "Fit", data: Any, options: dict[str, Any]) -> pd.Series:
     summaries, basis = _summaries(fit, data, options), fit.solution.basis
     moments = aligned_moments(summaries, fit.design)
     forms, _ = build_forms(moments, basis)
-    density, squares = held_out(fit.solution, fit.units.get_indexer(summaries.units), forms)
+    density, squares = held_out(fit.solution, find_units(fit.units, summaries.units), forms)
     return pd.Series(
         {
             "rmse": np.sqrt(squares / moments.weight.sum()) / basis.y_scale,

@@ -285,7 +285,7 @@ class ArraySource(Source):
     def table_names(self) -> Sequence[str]:
         return self._table_names
 
-    def _cells(self, columns: Sequence[str]) -> tuple[dict[str, Field], dict[str, int]]:
+    def cells(self, columns: Sequence[str]) -> tuple[dict[str, Field], dict[str, int]]:
         """Return the fields of `columns` and the dimensions that their rows run over."""
         require((name for name in columns if name != POSITION), self.names, self._holder)
         fields = {name: self._fields[name] for name in columns if name != POSITION}
@@ -318,7 +318,7 @@ class ArraySource(Source):
     def parts(
         self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
     ) -> list[Part | Delayed]:
-        fields, sizes = self._cells(columns)
+        fields, sizes = self.cells(columns)
         return self._parts(
             fields, roles_of(columns, ids), tiling_of(fields.values(), sizes), n_parts
         )
@@ -341,5 +341,5 @@ class ArraySource(Source):
         return {dim: self._coordinate(dim) for dim in unit_columns}
 
     def layout(self, columns: Sequence[str]) -> dict[str, np.ndarray] | None:
-        sizes = self._cells(columns)[1]
+        sizes = self.cells(columns)[1]
         return {dim: self._coordinate(dim) for dim in sizes} if len(sizes) > 1 else None

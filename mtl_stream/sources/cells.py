@@ -29,6 +29,8 @@ _NUMBER_LIKE = re.compile(
     r"\s?[%$€£¥)-]?"
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.]*(?:Z|[-+][\d:]+)?)?")
+_BAND = re.compile(r"\d+ ?\+|[<>]=? ?\d+|\d+ ?[-\u2013] ?\d+")
+_MOST_BANDS = 12
 _DOTTED = re.compile(r"\d+\.\d\d?\.\d")  # dates and versions
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FRACTION = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
@@ -55,6 +57,9 @@ def kind_of(sample: Iterable[str]) -> Kind | None:
         return "boolean"
     if all(_DATE.fullmatch(cell) for cell in cells):
         return "date"
+    # A few values, with a band such as `3+` among them, are categories.
+    if len(set(cells)) <= _MOST_BANDS and sum(map(bool, map(_BAND.fullmatch, cells))) > 1:
+        return "text"
     return "number" if 2 * sum(map(is_number_like, cells)) > len(cells) else "text"
 
 

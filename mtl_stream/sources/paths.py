@@ -16,6 +16,7 @@ from mtl_stream.sources.cells import CellError, kind_of, read_cells
 from mtl_stream.sources.csv_file import CsvSource
 from mtl_stream.sources.location import Location
 from mtl_stream.sources.many import UNIT, Label, ManySource, Member
+from mtl_stream.storage import REPLACED
 
 _FORMATS = {
     **dict.fromkeys(["csv", "tsv", "tab"], "CSV"),
@@ -141,8 +142,8 @@ def _absent(place: Location) -> Exception:
     hint = "Check the path."
     if place.is_local and place.fs.isdir(folder):
         names = [posixpath.basename(path) for path in place.fs.ls(folder)]
-        if f"{place.name}.previous" in names:
-            hint = f"A write was interrupted; the earlier store is at {place}.previous."
+        if place.name + REPLACED in names:
+            hint = f"A write was interrupted; the earlier store is at {place}{REPLACED}."
         elif any(name.startswith(f"{place.name}.partial-") for name in names):
             hint = "Its writing was interrupted, or is still going on."
         elif (nearest := suggest(place.name, names)).startswith("Did"):

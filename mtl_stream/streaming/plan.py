@@ -16,6 +16,7 @@ import dask.threaded
 from dask.delayed import Delayed, delayed
 
 from mtl_stream.errors import FormulaError, MtlError, suggest
+from mtl_stream.extras import import_extra
 from mtl_stream.sources.base import Block, Part, Source, length
 from mtl_stream.storage import display
 
@@ -168,12 +169,9 @@ class Plan:
 
 
 def _connect(address: str) -> Any:
+    distributed = import_extra("distributed", extra="cluster", purpose="A cluster")
     try:
-        from distributed import Client
-    except ImportError:
-        raise MtlError("A cluster needs the package 'distributed'. Install it with pip.") from None
-    try:
-        return Client(address, set_as_default=False)
+        return distributed.Client(address, set_as_default=False)
     except (OSError, ValueError):
         raise MtlError(
             f"No Dask scheduler answers at {display(address)}. Check the address."

@@ -45,7 +45,7 @@ def _run(
     )
 
 
-def _no_rows(request: Request, n_dropped: int) -> DataError:
+def no_rows(request: Request, n_dropped: int) -> DataError:
     if n_dropped:
         return DataError(
             f"There are no rows to use: all {n_dropped:,} have a missing value or zero weight. "
@@ -111,5 +111,5 @@ def summarize(
     if saved:
         saved.remove()
     if not result.n_units:
-        raise _no_rows(request, result.n_dropped)
+        raise no_rows(request, result.n_dropped)
     return replace(result, grid=source.grid(parsed.units), digests=(digest(result),))

@@ -69,6 +69,13 @@ def _one_type(ids: list[pd.Index]) -> list[pd.Index]:
         index.dtype == np.float64 or index.dtype.kind in "iu" for index in ids
     ):
         return ids
+    elif all(index.dtype.kind in "iu" or index.inferred_type == "string" for index in ids):
+        # The integer 101 is the text "101", unless it may have been read from "0101".
+        text = [index.astype(str) for index in ids]
+        numbers = [each for each, index in zip(text, ids, strict=True) if index.dtype.kind in "iu"]
+        padded = [each[each.str.startswith("0")].str.lstrip("0") for each in text]
+        if not any(each.isin(other).any() for each in padded for other in numbers):
+            return text
     types = " and ".join(sorted({str(index.dtype) for index in ids}))
     raise DataError(
         f"The ids in {ids[0].name!r} have different types in different parts of the data "
@@ -76,7 +83,7 @@ def _one_type(ids: list[pd.Index]) -> list[pd.Index]:
     )
 
 
-def _unite(indexes: list[pd.Index]) -> tuple[pd.Index, list[np.ndarray]]:
+def unite(indexes: list[pd.Index]) -> tuple[pd.Index, list[np.ndarray]]:
     """Return the sorted union of `indexes`, and the place in it of each one's entries."""
     names, codes, levels = indexes[0].names, [], []
     for level in range(len(names)):
@@ -121,7 +128,7 @@ def combine(parts: Sequence[Summaries]) -> Summaries:
     if not (parts := [part for part in parts if part.n_units]):
         return totals
     levels = _unite_levels(parts)
-    units, places = _unite([part.units for part in parts])
+    units, places = unite([part.units for part in parts])
     place_of = {f.key: place for place, f in enumerate(stored_features(totals.formula, levels))}
     m, c = len(units), len(place_of)
     if m * c * (c + 3) * 4 > memory_budget():

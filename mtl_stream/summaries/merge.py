@@ -65,6 +65,10 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
                 f"Summaries 1 and {number} are of different models: {first.formula!r} and "
                 f"{part.formula!r}. Summarize all the data with one formula."
             )
+        if part.estimates != first.estimates:
+            raise ModelError(
+                f"Summaries 1 and {number} cannot merge: one is of estimates, one of rows."
+            )
         if part.weights != first.weights:
             raise ModelError(
                 f"Summaries 1 and {number} have different weights: {first.weights!r} and "

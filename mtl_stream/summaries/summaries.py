@@ -57,6 +57,7 @@ class Summaries:
     n_dropped: int = 0  # rows with a missing value or a weight of zero
     bytes_read: int = 0
     grid: Mapping[str, np.ndarray] | None = None  # for gridded units, each dimension's coordinates
+    estimates: bool = False  # they hold estimates of known covariance, and `count` is of those
     digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
 
     @property
@@ -78,6 +79,9 @@ class Summaries:
         return stored_features(self.formula, self.levels)
 
     def __repr__(self) -> str:
+        if self.estimates:
+            counts = f"{self.n_rows:,} estimates from {self.n_units:,} units"
+            return f"Summaries of {self.formula}\n  {counts}"
         weighted = f", weighted by {self.weights}" if self.weights else ""
         return (
             f"Summaries of {self.formula}\n"
@@ -144,6 +148,7 @@ class Summaries:
             "weights": self.weights,
             "n_dropped": self.n_dropped,
             "bytes_read": self.bytes_read,
+            "estimates": self.estimates,
             "digests": list(self.digests),
         }
         indexes = storage.encode_index(self.units, "unit") | storage.encode_grid(self.grid)
@@ -153,7 +158,7 @@ class Summaries:
     def from_xarray(cls, dataset: "xr.Dataset") -> "Summaries":
         """Rebuild summaries from `to_xarray()`."""
         arrays = ("count", "weight", "mean", "cross", "log_weight")
-        plain = ("formula", "weights", "n_dropped", "bytes_read")
+        plain = ("formula", "weights", "n_dropped", "bytes_read", "estimates")
         return cls(
             units=storage.decode_index(dataset, "unit"),
             grid=storage.decode_grid(dataset),
