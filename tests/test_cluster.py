@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 from summary_checks import FORMULA, Blocks, assert_same, sales, write_zarr
 
@@ -18,7 +19,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 class Fatal(Blocks):
-    """Rows whose reader logs each part, and is killed once in the middle of part `victim`."""
+    """Rows whose reader logs each part, and is killed once in the middle of the `victim`th."""
 
     def __init__(self, folder, victim):
         super().__init__(sales(), 90)
@@ -36,8 +37,8 @@ class Fatal(Blocks):
             print(number, os.getpid(), file=log)
         for block in part():
             yield block
-            if number == self.victim and not (self.folder / "killed").exists():
-                (self.folder / "killed").touch()
+            if len(self.log()) >= (self.victim or np.inf) and not (self.folder / "killed").exists():
+                (self.folder / "killed").write_text(str(number))
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def log(self):
@@ -74,7 +75,7 @@ def test_workers_give_the_local_result_even_if_one_is_killed(cluster, tmp_path):
     assert_same(cold, mtl.summarize(many, FORMULA, weights="w"))
     assert_same(found, mtl.summarize(sales(), FORMULA, weights="w"))
     numbers, readers = zip(*source.log(), strict=True)
-    assert numbers.count(5) >= 2
+    assert numbers.count(int((tmp_path / "killed").read_text())) >= 2
     assert os.getpid() not in readers
     assert calls[-1] == (8, 8)
 
@@ -99,7 +100,7 @@ def test_a_killed_pass_resumes(tmp_path):
         == -signal.SIGKILL
     )
     source = Fatal(path, victim=None)
-    finished = {number for number, _ in source.log()} - {9}
+    finished = {number for number, _ in source.log()} - {int((path / "killed").read_text())}
     assert len(finished) >= 2
     damaged = finished.pop()
     next(checkpoint.glob(f"part-*-{damaged}-of-16/mean/c/0/0")).unlink()

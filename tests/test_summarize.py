@@ -4,7 +4,7 @@ import dask
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from summary_checks import FORMULA, Blocks, assert_matches_rows, assert_same, sales, write_zarr
 
@@ -13,6 +13,17 @@ from mtl_stream.streaming import accumulate, plan, sums
 
 
 @settings(max_examples=60)
+@example(
+    seed=0,
+    n_columns=9,
+    n_units=7,
+    order="sorted",
+    ids="dense",
+    weighted=False,
+    missing=0.002,
+    block=1500,
+    types=["f8"],
+)
 @given(
     seed=st.integers(0, 2**32 - 1),
     n_columns=st.sampled_from([1, 2, 3, 4, 5, 8, 9, 14, 33]),
@@ -22,9 +33,10 @@ from mtl_stream.streaming import accumulate, plan, sums
     weighted=st.booleans(),
     missing=st.sampled_from([0, 0.01, 0.2]),
     block=st.sampled_from([97, 1500, 10**6]),
+    types=st.sampled_from([["f8"], ["f8", "f4", "i8", "i4", "i2", "?"]]),
 )
 def test_every_kernel_path_matches_numpy(
-    seed, n_columns, n_units, order, ids, weighted, missing, block
+    seed, n_columns, n_units, order, ids, weighted, missing, block, types
 ):
     rng, n = np.random.default_rng(seed), 4000
     unit = rng.integers(n_units, size=n)
@@ -33,7 +45,7 @@ def test_every_kernel_path_matches_numpy(
     names = [f"v{j}" for j in range(n_columns)]
     frame = pd.DataFrame({name: rng.normal(3, 2, n) for name in [*names, "w"]}).abs()
     for name in names:
-        frame[name] = frame[name].astype(rng.choice(["f8", "f4", "i8", "i4", "i2", "?"]))
+        frame[name] = frame[name].astype(rng.choice(types))
     frame["g"] = {
         "sparse": rng.integers(-(2**63), 2**63 - 1, n_units)[unit],
         "unsigned": np.uint64(2**64 - 1) - unit.astype(np.uint64),

@@ -13,6 +13,7 @@ from mtl_stream.sources.base import Coded, Column
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _UNSEEN = -2
+_GLANCE = 64  # rows
 _SLACK = 4  # table entries a key, at least
 
 
@@ -24,21 +25,31 @@ def _probe(
     mask = np.uint64(len(table) - 1)
     shift = np.uint64(64 - int(np.log2(len(table)) + 0.5))
     number = -1
-    for row in range(len(keys)):
-        key = keys[row]
-        if row == 0 or key != keys[row - 1]:
-            place = (np.uint64(key) * _GOLDEN) >> shift
-            number = table[place]
-            while number >= 0 and known[np.uint64(number)] != key:
-                place = (place + np.uint64(1)) & mask
+    for first in range(0, len(keys), _GLANCE):
+        stop = min(first + _GLANCE, len(keys))
+        if first > 0 and keys[stop - 1] == keys[first - 1]:
+            # Sorted rows repeat their key, which vector instructions can check.
+            same, last = True, keys[first - 1]
+            for place in range(np.uint64(first), np.uint64(stop)):
+                same &= keys[place] == last
+                out[place] = number
+            if same:
+                continue
+        for row in range(first, stop):
+            key = keys[row]
+            if row == 0 or key != keys[row - 1]:
+                place = (np.uint64(key) * _GOLDEN) >> shift
                 number = table[place]
-            if number < 0:
-                if size == len(known):
-                    return row, size
-                table[place] = number = size
-                known[size] = key
-                size += 1
-        out[row] = number
+                while number >= 0 and known[np.uint64(number)] != key:
+                    place = (place + np.uint64(1)) & mask
+                    number = table[place]
+                if number < 0:
+                    if size == len(known):
+                        return row, size
+                    table[place] = number = size
+                    known[size] = key
+                    size += 1
+            out[row] = number
     return len(keys), size
 
 

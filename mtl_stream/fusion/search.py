@@ -88,7 +88,12 @@ class Search:
             joined = trial
         if joined is not fitted:
             return joined.mixture
-        return moves.merge(fitted, tries=3, must=self.too_small(fitted))
+        if (small := self.too_small(fitted)) is None:
+            return moves.merge(fitted, tries=3)
+        # Units that may not stand alone are often outliers, which only heavy tails can hold.
+        heavy = Likelihood(self.forms, self.known, replace(fitted.mixture, tail=FIRST_TAIL))
+        starts = [moves.merge(each, tries=3, must=small) for each in (fitted, heavy)]
+        return min(starts, key=lambda start: Likelihood(self.forms, self.known, start).deviance)
 
     def improve(self) -> None:
         """Add or remove one subgroup at a time, for as long as the criterion falls."""

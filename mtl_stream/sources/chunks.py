@@ -8,9 +8,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import google_crc32c
 import numcodecs
 import numpy as np
+from awscrt.checksums import crc32c
 
 from mtl_stream.sources.location import Location
 
@@ -34,11 +34,11 @@ class PlainChunks:
         an absent chunk, and ValueError or RuntimeError for a damaged one.
         """
         if place.is_local:
-            with open(f"{place.path}/{key}", "rb") as file:
+            with open(f"{place.path}/{key}", "rb", buffering=0) as file:
                 stored = scratch[: file.readinto(scratch.data)]
         else:
             stored = np.frombuffer(place.fs.cat_file(f"{place.path}/{key}"), np.uint8)
-        if self.checksum and google_crc32c.value(stored) != _CRC_RESIDUE:
+        if self.checksum and crc32c(stored) != _CRC_RESIDUE:
             raise ValueError("its checksum does not match")
         payload = stored[: -4 if self.checksum else None]
         if self.compressor is None:

@@ -5,7 +5,8 @@ A unit's record holds its shift, padded to a multiple of four, and then the lowe
 sum of v v' in strips four columns wide: strip s holds rows 4s ... d - 1 of columns 4s ... 4s + 3.
 
 Rows are copied to a tile in cache, a column to a line. A run of rows of one unit is then summed
-in registers; other rows are scattered to their records one by one.
+in registers; other rows are scattered to their records one by one. A tile of complete doubles
+from one unit skips the copy.
 """
 
 from typing import Any
@@ -30,12 +31,14 @@ from mtl_stream.streaming.simd import (
 
 # The types that are read in place, in the order of the branches of `_fetch`.
 DTYPES = tuple(map(np.dtype, ("f8", "f4", "i8", "i4", "?")))
+SIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
 TILE = 256  # rows
 LINE = TILE + 8  # room for the last vector of a run; also keeps lines in different cache sets
 _MIN_RUN = 5  # shorter runs are faster scattered
 _GLANCE = 32  # rows that are checked together, in vector instructions
 _AHEAD = 8  # rows between a record's prefetch and its use
+_LEAD = 2 * TILE  # likewise for a column's values
 _CACHED_BYTES = 1 << 20  # records that fit in this need no prefetch
 _TINY = np.finfo(np.float64).tiny
 
@@ -124,13 +127,43 @@ def _run_end(units: np.ndarray, row: int) -> int:
 
 
 @kernel
-def _add_run(tile: int, work: int, d: int, start: int, n: int, root: int, record: int) -> None:
-    """Add `n` rows of one unit. `root` holds their root weights, followed by zeros."""
+def _shift_run(tile: int, work: int, d: int, start: int, n: int, root: int, record: int) -> None:
+    """Put v for `n` rows of one unit in `work`. `root` holds their root weights, then zeros."""
     for j in range(d):
         shift = splat(read(record, j), LANES)
         for row in range(0, n, LANES):
             values = load(tile, j * LINE + start + row, LANES)
             store(work, j * LINE + row, scaled_gap(values, shift, load(root, row, LANES)))
+
+
+@kernel
+def _shift_in_place(addresses: np.ndarray, start: int, work: int, record: int) -> bool:
+    """Put v for a whole tile of unweighted doubles in `work`; tell whether all are finite.
+
+    The next tile is fetched meanwhile, since the processor does not follow so many streams.
+    """
+    zero, one = splat(0.0, LANES), splat(1.0, LANES)
+    even = odd = zero  # sums of squares, which a value that is not finite spoils
+    for row in range(0, TILE, LANES):
+        store(work, row, one)
+    for j in range(1, len(addresses)):
+        source, shift = addresses[j] + 8 * start, splat(read(record, j), LANES)
+        for row in range(0, TILE, LANES):
+            prefetch(source + 8 * (row + _LEAD))
+            values = scaled_gap(load(source, row, LANES), shift, one)
+            store(work, j * LINE + row, values)
+            even, odd = odd, multiply_add(values, values, even)
+    spare = work + 8 * TILE
+    store(spare, 0, multiply_add(even, one, odd))
+    finite = True
+    for lane in range(LANES):
+        finite &= read(spare, lane) < np.inf
+    return finite
+
+
+@kernel
+def _add_run(work: int, d: int, n: int, record: int) -> None:
+    """Add the products of the `n` rows in `work`."""
     place = (d + 3) // 4 * 4
     for first in range(0, d, 4):
         for j in range(first, d, 2):
@@ -204,10 +237,22 @@ def add_rows(
     base, stride = np.intp(records.ctypes.data), records.strides[0]
     distant = len(records) * stride > _CACHED_BYTES
     scratch[0, :] = 1.0
+    plain = not weighted
+    for j in range(1, d):
+        plain &= kinds[j] == 0
     added = 0
     for start in range(0, len(units), TILE):
         ids = units[start : start + TILE]
-        n = len(ids)
+        n, unit = len(ids), ids[0]
+        if plain and n == TILE and unit >= 0 and unit == ids[-1] and count[unit] > 0:
+            whole = True
+            for row in range(TILE):
+                whole &= ids[row] == unit
+            if whole and _shift_in_place(addresses, start, work, base + unit * stride):
+                _add_run(work, d, n, base + unit * stride)
+                count[unit] += n
+                added += n
+                continue
         for row in range(n):
             probe[row], root[row] = 0.0, 1.0
         for j in range(0 if weighted else 1, d):
@@ -215,6 +260,10 @@ def add_rows(
             if not _fetch(addresses[j], kinds[j], start, n, line):
                 for row in range(n):
                     probe[row] += line[row] * 0.0
+            size = SIZES[kinds[j]]
+            upcoming = addresses[j] + size * (start + _LEAD)
+            for address in range(upcoming, upcoming + size * TILE, 64):
+                prefetch(address)
         culprit = _screen(scratch, d, ids, root, probe)
         if culprit >= 0:
             return added, culprit
@@ -246,7 +295,8 @@ def add_rows(
                     run_root[k] = root[np.uint64(row) + k]
                     kept += run_root[k] > 0
                 store(_address(run_root), stop - row, splat(0.0, LANES))
-                _add_run(tile, work, d, row, stop - row, _address(run_root), record)
+                _shift_run(tile, work, d, row, stop - row, _address(run_root), record)
+                _add_run(work, d, stop - row, record)
             if weighted:
                 log_weight[unit] += _log_sum(root, row, stop)
             count[unit] += kept

@@ -4,10 +4,9 @@ import numpy as np
 from numba import carray
 
 from mtl_stream.accelerate import kernel
-from mtl_stream.streaming.kernels import DTYPES, add_rows
+from mtl_stream.streaming.kernels import SIZES, add_rows
 from mtl_stream.streaming.simd import pointer
 
-_SIZES = tuple(dtype.itemsize for dtype in DTYPES)
 _SAMPLE = 2048  # rows that show whether a block is interleaved
 _GOOD_RUN, _LEAST_RUN = 48, 12  # rows of a unit in a batch
 _MAX_BYTES = 32 << 20
@@ -62,7 +61,7 @@ def add_regrouped(
             places[np.uint64(ids[row] + 1)] += 1
 
         for j in range(0 if addresses[0] else 1, len(addresses)):
-            size = _SIZES[kinds[j]]
+            size = SIZES[kinds[j]]
             moved[j] = buffer[j].ctypes.data
             old, new = pointer(addresses[j] + size * start), pointer(moved[j])
             if size == 8:

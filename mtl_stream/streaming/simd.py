@@ -56,13 +56,13 @@ def pointer(_: Any, address: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """Start to fetch the cache line at `address` for writing."""
+    """Start to fetch the cache line at `address`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         line = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [line, _INT(1), _INT(3), _INT(1)])
+        builder.call(function, [line, _INT(0), _INT(3), _INT(1)])
 
     return types.void(types.intp), build
 

@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import google_crc32c
 import numcodecs
 import numpy as np
+from awscrt.checksums import crc32c
 
 from mtl_stream.sources.location import Location
 
-MAX_CHUNK_ROWS = 1 << 19
+MAX_CHUNK_ROWS = 1 << 18
 _MIN_CHUNK_ROWS = 1 << 15
 _BYTES_ACROSS = 48 << 20  # one chunk of every column, which is what a reading thread holds
 
@@ -28,7 +28,7 @@ def chunk_rows(n_columns: int, n_rows: int | None) -> int:
     """Return the rows in a chunk: as many as memory allows, since each chunk costs Python time.
 
     >>> chunk_rows(9, None), chunk_rows(33, None), chunk_rows(9, 600_000)
-    (524288, 190650, 150000)
+    (262144, 190650, 150000)
     """
     rows = min(MAX_CHUNK_ROWS, max(_MIN_CHUNK_ROWS, _BYTES_ACROSS // (8 * n_columns)))
     if n_rows is None or n_rows <= rows:
@@ -62,7 +62,7 @@ class ArrayFiles:
             payload = _LZ4.encode(numcodecs.VLenUTF8().encode(values))
         else:
             payload = _LZ4.encode(values.view(f"u{values.itemsize}"))
-        checksum = google_crc32c.value(payload).to_bytes(4, "little")
+        checksum = crc32c(payload).to_bytes(4, "little")
         _put(self.place / f"c/{chunk}", payload, checksum)
 
     def read(self, chunk: int, dtype: np.dtype) -> np.ndarray:
