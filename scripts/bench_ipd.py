@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
-from paper_page import Page, hardware, markdown
+from pages import Page, hardware, markdown
 
 import mtl_stream as mtl
 from mtl_stream.datasets import simulate

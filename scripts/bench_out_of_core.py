@@ -9,7 +9,6 @@ allows, so that both sizes are read from disk. The stores are deleted afterwards
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -17,15 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from pages import peak_megabytes
+
 N_UNITS, N_SUBGROUPS, ROW_BYTES = 150, 5, 72
 MEMORY_LIMIT_MB = 1000
-
-
-def peak_megabytes():
-    # On Linux, ru_maxrss starts from the parent's peak.
-    if (status := Path("/proc/self/status")).exists():
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
 def fit_here(store, formula):

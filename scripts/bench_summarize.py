@@ -9,7 +9,6 @@ time and its peak resident memory are reported, and all the answers must agree.
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from itertools import combinations_with_replacement
 from pathlib import Path
 
 import numpy as np
+from pages import peak_megabytes
 
 KINDS = ["a", "b", "c"]
 GROUP_ROWS = 1 << 18
@@ -140,14 +140,18 @@ def peer_totals(table):
     return np.array([np.sum(column.to_numpy()) for column in table.columns[1:]]), len(table)
 
 
-def duckdb_runs(case, path):
+def duckdb_runs(case, data):
     import duckdb
 
     pairs = combinations_with_replacement(case.names, 2)
     sums = [f"sum({name})" for name in case.names] + [f"sum({a} * {b})" for a, b in pairs]
-    query = f"SELECT unit, count(*), {', '.join(sums)} FROM '{path}' GROUP BY unit"
+    query = f"SELECT unit, count(*), {', '.join(sums)} FROM rows GROUP BY unit"
     connection = duckdb.connect(config={"preserve_insertion_order": False})
     connection.execute("SET enable_progress_bar = false")
+    if isinstance(data, Path):
+        connection.execute(f"CREATE VIEW rows AS FROM '{data}'")
+    else:
+        connection.register("rows", data)
     return [lambda: connection.sql(query).to_arrow_table()], peer_totals
 
 
@@ -202,12 +206,6 @@ def contender_runs(name, case, folder):
         "duckdb": lambda: duckdb_runs(case, parquet),
         "polars": lambda: polars_runs(case, parquet),
     }[name]()
-
-
-def peak_megabytes():
-    if sys.platform == "linux":  # ru_maxrss would include the parent's peak
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
 def measure(name, case, folder, repeats):

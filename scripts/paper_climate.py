@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
-from paper_page import markdown
+from pages import markdown
 
 import mtl_stream as mtl
 from mtl_stream.datasets import read_nclimdiv

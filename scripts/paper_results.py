@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from paper_page import markdown
+from pages import markdown
 from paper_study import CASES, FORMULA, METHODS, PENALTIES, draw
 
 import mtl_stream as mtl

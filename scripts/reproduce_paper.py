@@ -17,7 +17,7 @@ import pandas as pd
 import paper_climate
 import paper_results
 from matplotlib.figure import Figure
-from paper_page import Page, hardware, markdown
+from pages import Page, hardware, markdown
 from paper_study import CASES, FORMULA, METHODS, draw, study_case
 from threadpoolctl import threadpool_limits
 

@@ -1,15 +1,17 @@
 """How often the default fit finds the true subgroups, and how often its intervals cover.
 
-    python scripts/study_default.py [--draws 100] [messy fresh paper many]
+    python scripts/study_default.py [--draws 100] [--docs] [messy fresh paper many]
 
 Prints a Markdown table for each group of scenarios. Psi and sigma2 are estimated throughout.
 """
 
 import argparse
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pages import Page, markdown
 from scenarios import FRESH, MANY, MESSY, PAPER, Draw, draw
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
@@ -65,10 +67,9 @@ def measure(sample: Draw, with_peers: bool) -> dict[str, float]:
     return record
 
 
-def markdown(table: pd.DataFrame) -> str:
-    cells = table.map(lambda value: "" if pd.isna(value) else f"{value:.3f}").reset_index()
-    rows = [list(cells.columns), ["---"] * cells.shape[1], *cells.to_numpy().tolist()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def rows_of(means: dict[str, dict[str, float]]) -> list[dict[str, str]]:
+    table = pd.DataFrame(means).T.map(lambda value: "" if pd.isna(value) else f"{value:.3f}")
+    return table.rename_axis("scenario").reset_index().to_dict("records")
 
 
 def main() -> None:
@@ -76,16 +77,19 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", default=list(GROUPS))
     parser.add_argument("--draws", type=int, default=100)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--docs", action="store_true", help="write to docs/accuracy.md")
     arguments = parser.parse_args()
     for group in arguments.groups:
         with_peers = group in ("messy", "fresh") and not arguments.no_peers
         means = {
             name: pd.DataFrame(
                 [measure(draw(scenario, seed), with_peers) for seed in range(arguments.draws)]
-            ).mean()
+            )
+            .mean()
+            .to_dict()
             for name, scenario in GROUPS[group].items()
         }
-        print(markdown(pd.DataFrame(means).T.rename_axis("scenario")), end="\n\n", flush=True)
+        Page(Path(), arguments.docs, "accuracy.md").table(group, markdown(rows_of(means)))
 
 
 if __name__ == "__main__":

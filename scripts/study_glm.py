@@ -1,17 +1,19 @@
 """How often a binomial or Poisson fit finds the true subgroups, and how often its intervals cover.
 
-python scripts/study_glm.py [--draws 100] [SCENARIO ...]
+python scripts/study_glm.py [--draws 100] [--docs] [SCENARIO ...]
 """
 
 import argparse
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pages import Page, markdown
 from scipy.special import expit
 from sklearn.metrics import adjusted_rand_score
-from study_default import coverage, markdown
+from study_default import coverage, rows_of
 
 import mtl_stream as mtl
 
@@ -96,12 +98,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS))
     parser.add_argument("--draws", type=int, default=100)
+    parser.add_argument("--docs", action="store_true", help="write to docs/accuracy.md")
     arguments, means = parser.parse_args(), {}
     for name in arguments.scenarios:
         seeds = ((list(SCENARIOS).index(name), seed) for seed in range(arguments.draws))
         table = pd.DataFrame([measure(draw(SCENARIOS[name], seed)) for seed in seeds])
-        means[name] = {**table.mean(), "most passes": table.passes.max()}
-    print(markdown(pd.DataFrame(means).T.rename_axis("scenario")))
+        means[name] = {**table.mean()}
+    Page(Path(), arguments.docs, "accuracy.md").table("glm", markdown(rows_of(means)))
 
 
 if __name__ == "__main__":

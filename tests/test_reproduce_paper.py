@@ -1,8 +1,8 @@
 """The study behind docs/paper.md, and Corollary 4.1."""
 
 import numpy as np
+import pages
 import pandas as pd
-import paper_page
 import paper_results
 import paper_study
 import pytest
@@ -43,9 +43,9 @@ def test_a_case_is_studied_once_and_fills_the_page(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(paper_study, "study_draw", pytest.fail)
     pd.testing.assert_frame_equal(paper_study.study_case(1, 2, tmp_path), results)
 
-    monkeypatch.setattr(paper_page, "DOCS", tmp_path)
+    monkeypatch.setattr(pages, "DOCS", tmp_path)
     (page := tmp_path / "paper.md").write_text("a\n<!-- t -->\nold\n<!-- /t -->\nb\n")
     table = paper_results.recovery_table(results, [1])
-    paper_page.Page(tmp_path, docs=True).table("t", table)
+    pages.Page(tmp_path, docs=True).table("t", table)
     assert page.read_text() == f"a\n<!-- t -->\n{table}\n<!-- /t -->\nb\n"
     assert "| 1 | MCP | 2, 2 (2, 2) | 1.000 | 1.00 | 2, 2 (2, 2) | 0.998 | 0.99 |" in table

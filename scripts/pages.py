@@ -1,14 +1,14 @@
-"""Where the scripts behind docs/paper.md put their tables and figures."""
+"""Where the studies and benchmarks put their tables and figures."""
 
 import os
 import platform
 import re
+import resource
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
-from matplotlib.figure import Figure
-from PIL import Image
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -27,22 +27,32 @@ def hardware() -> str:
     )
 
 
+def peak_megabytes() -> float:
+    """Return this process's peak resident memory. On Linux, ru_maxrss starts from the parent's."""
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
 @dataclass(frozen=True)
 class Page:
     """Tables are printed and figures go to `folder`; with `docs`, both go into the manual."""
 
     folder: Path
     docs: bool
+    file: str = "paper.md"
 
     def table(self, name: str, text: str) -> None:
         """Put `text` between the comments `<!-- name -->` and `<!-- /name -->`."""
         print(text, end="\n\n", flush=True)
         if self.docs:
-            page, start, end = DOCS / "paper.md", f"<!-- {name} -->", f"<!-- /{name} -->"
+            page, start, end = DOCS / self.file, f"<!-- {name} -->", f"<!-- /{name} -->"
             before, rest = page.read_text().split(start)
             page.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
 
-    def figure(self, name: str, figure: Figure) -> None:
+    def figure(self, name: str, figure: Any) -> None:
+        from PIL import Image
+
         path = (DOCS / "images" if self.docs else self.folder) / f"{name}.png"
         path.parent.mkdir(exist_ok=True)
         figure.savefig(path, dpi=100)
