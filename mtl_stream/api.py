@@ -18,8 +18,9 @@ from mtl_stream.fusion.solve import Options, check_size, solve
 from mtl_stream.given import known_components, subgroup_codes
 from mtl_stream.mixed.forms import build_forms
 from mtl_stream.results.fit import Fit
-from mtl_stream.results.transfer import aligned_moments, held_out
+from mtl_stream.results.transfer import held_out
 from mtl_stream.stages import Stages
+from mtl_stream.summaries.aligned import aligned_moments
 from mtl_stream.summaries.summaries import Summaries
 
 
@@ -125,7 +126,7 @@ def fit(data: Any, formula: str, *, family: Any = "gaussian", **options: Any) ->
     if not (isinstance(family, str) and family == "gaussian"):
         from mtl_stream.glm.models import fit_glm
 
-        return fit_glm(data, formula, family, search, for_reading, for_fusing)
+        return Fit.of(**fit_glm(data, formula, family, search, for_reading, for_fusing))
 
     stages = Stages()
     with stages.measure("stream"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -22,15 +22,17 @@ from mtl_stream.glm.fitting import MAX_PASSES, SETTLED, Fitting
 from mtl_stream.glm.iteration import Iteration
 from mtl_stream.glm.kernels import BINOMIAL, POISSON
 from mtl_stream.glm.passes import Passes, working_formula
-from mtl_stream.results.fit import Fit
-from mtl_stream.results.transfer import aligned_moments
 from mtl_stream.sources import open_source
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.accumulate import Request
 from mtl_stream.streaming.plan import Progress, open_plan
 from mtl_stream.streaming.summarize import no_rows
+from mtl_stream.summaries.aligned import aligned_moments
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
+
+if TYPE_CHECKING:
+    from mtl_stream.results.fit import Fit
 
 _NAMES = np.array(list(FAMILIES), object)
 
@@ -95,8 +97,11 @@ def fit_glm(
     options: Options,
     reading: dict[str, Any],
     given: dict[str, Any],
-) -> Fit:
-    """Fit in a few passes. `reading` holds options of `summarize`, and `given` labels and psi."""
+) -> dict[str, Any]:
+    """Fit in a few passes, and return the arguments of `Fit.of`.
+
+    `reading` holds options of `summarize`, and `given` those of `fuse`.
+    """
     for name, value in (reading | given).items():
         if name in ("checkpoint", "holdout", "sigma2") and value is not None:
             raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
@@ -112,23 +117,23 @@ def fit_glm(
         free[POISSON], free[BINOMIAL] = True, passes.has_proportions
         solution, dispersion = Fitting(state, given.get("psi"), free, stages).run(options, labels)
     present = np.unique(codes)
-    return Fit.of(
-        solution,
-        design,
-        first,
-        options,
-        labelled=labels is not None,
-        stages=stages.records,
-        family=_NAMES[present[0]] if isinstance(family, str) else "mixed",
-        unit_family=None if isinstance(family, str) else _NAMES[codes],
-        success=passes.success,
-        dispersion={_NAMES[code]: float(dispersion[code]) for code in present},
-        n_passes=passes.count,
-    )
+    return {
+        "solution": solution,
+        "design": design,
+        "summaries": first,
+        "options": options,
+        "labelled": labels is not None,
+        "stages": stages.records,
+        "family": _NAMES[present[0]] if isinstance(family, str) else "mixed",
+        "unit_family": None if isinstance(family, str) else _NAMES[codes],
+        "success": passes.success,
+        "dispersion": {_NAMES[code]: float(dispersion[code]) for code in present},
+        "n_passes": passes.count,
+    }
 
 
 def place_units(
-    fit: Fit, data: Any, options: dict[str, Any]
+    fit: "Fit", data: Any, options: dict[str, Any]
 ) -> tuple[Summaries, Units, np.ndarray | None]:
     """Return the new units' first summaries, what `fit` says of them, and their families."""
     options = {"weights": fit.design.weights} | options

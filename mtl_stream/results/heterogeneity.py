@@ -8,11 +8,12 @@ import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError
 from mtl_stream.formula.design import Design
+from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
 from mtl_stream.formula.terms import Term
 from mtl_stream.fusion.solve import check_size
 from mtl_stream.mixed.varying import eliminate
-from mtl_stream.summaries.moments import INTERCEPT, Moments, pair_places
+from mtl_stream.summaries.moments import Moments, pair_places
 from mtl_stream.summaries.summaries import Summaries
 
 MAX_TESTED_COLUMNS = 20

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import DataError, suggest
+from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest
-from mtl_stream.summaries.moments import INTERCEPT
 from mtl_stream.summaries.summaries import Summaries
 
 _TIDY_ESTIMATES = {"term", "estimate"}

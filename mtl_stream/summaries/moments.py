@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-INTERCEPT = "Intercept"
-
 
 @dataclass(frozen=True)
 class Moments:
