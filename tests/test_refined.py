@@ -162,3 +162,14 @@ def test_a_handful_of_units_can_be_fitted(n_units, method):
     fit = mtl.fit(make_case(5, [20] * n_units, n_subgroups=1).data, FORMULA, method=method)
     assert np.isfinite(fit.coef_table().std_error[:2]).all()
     assert fit.n_subgroups == 1 or method == "paper"
+
+
+@pytest.mark.parametrize("scale", [1e3, 1e5])
+def test_differences_between_units_may_dwarf_the_noise(scale):
+    data = make_case(0, [10] * 60, n_subgroups=1).data
+    plain = mtl.fit(data, FORMULA, n_subgroups=1)
+    levels = np.random.default_rng(0).normal(size=60)
+    for offsets, n_subgroups in ((levels[data.unit], 1), (data.unit % 3, 3)):
+        fit = mtl.fit(data.assign(y=data.y + scale * offsets), FORMULA)
+        assert fit.n_subgroups == n_subgroups
+        assert fit.sigma2 == pytest.approx(plain.sigma2, rel=0.02)

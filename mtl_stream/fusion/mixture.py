@@ -73,6 +73,7 @@ class Likelihood:
         self._pull = forms.within[-1] - mixture.beta @ forms.within[:-1]
         self._rss = (self._pull[-1] - self._pull[:-1] @ mixture.beta) / mixture.sigma2
         self.deviance = forms.n_rows * np.log(mixture.sigma2) + self._rss - 2 * loglik
+        self.cancelled = forms.within[-1, -1] / mixture.sigma2
         if mixture.tail:
             half, ranks = 0.5 / mixture.tail, np.arange(q + 1) / 2
             constants = gammaln(half + ranks) - gammaln(half) - ranks * np.log(half)

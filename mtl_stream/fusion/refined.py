@@ -74,7 +74,7 @@ def _propose(search: Search, penalty: Penalty, lam: float | None) -> NodePath:
     """Fill `search` from the fusion path, and return the first path."""
     forms, limits = search.forms, search.limits
     factor, sigma2 = first_guess(forms, search.known)
-    pooled = Mixture(np.zeros((1, forms.q)), np.zeros(forms.p), np.ones(1), factor, sigma2)
+    pooled = Mixture(np.zeros((1, forms.q)), forms.within_beta(1e-8)[0], np.ones(1), factor, sigma2)
     units = UnitEstimates(search.climb(pooled, 60))
     search.climb(replace(units.pooled, tail=FIRST_TAIL), 60)
 

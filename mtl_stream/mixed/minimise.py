@@ -26,6 +26,10 @@ class Point(Protocol):
     @property
     def gradient(self) -> np.ndarray: ...
 
+    @property
+    def cancelled(self) -> float:
+        """The size of the largest terms that cancel in the deviance."""
+
     def metric(self) -> np.ndarray:
         """Return an approximate inverse Hessian."""
 
@@ -59,12 +63,13 @@ def minimise(
     for iteration in range(max_iterations):
         step = -inverse @ point.gradient
         slope = -float(step @ point.gradient)
-        stalled = stalled + 1 if least < 1e-12 and slope > least / 2 else 0
+        rounding = 1e-14 * point.cancelled
+        stalled = stalled + 1 if least < 1e-12 + rounding and slope > least / 2 else 0
         least = min(least, abs(slope))
         if 0 <= slope <= 2 * tolerance or stalled > 4:
             return Minimum(point, iteration, True)
 
-        length, noise = 1.0, 1e-12 * (abs(point.deviance) + far)
+        length, noise = 1.0, 1e-12 * (abs(point.deviance) + far) + rounding
         while slope > 0 and length > 1e-8:
             trial = evaluate(x + length * step)
             gain = point.deviance - trial.deviance
@@ -75,7 +80,7 @@ def minimise(
             length *= min(0.5, max(0.1, guess))
         else:
             if fresh:
-                return Minimum(point, iteration, slope < 1e-4)
+                return Minimum(point, iteration, slope < 1e-4 + rounding)
             inverse, fresh = point.metric(), True
             continue
 
@@ -83,7 +88,7 @@ def minimise(
         change = trial.gradient - point.gradient
         x, point = x + step, trial
         curvature = float(step @ change)
-        if gain > far:
+        if gain > far or length < 1e-3:
             inverse, fresh = point.metric(), True
         elif curvature > 1e-3 * length * slope:
             pushed = inverse @ change / curvature

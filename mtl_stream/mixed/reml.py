@@ -70,6 +70,10 @@ class _Point:
         if known.restricted:
             self.deviance += gls.log_det - gls.n_coefficients * log_scale
 
+        self.cancelled = (
+            weighted.pooled[-1, -1] / sigma2 + np.sum(self.factor**2) * forms.n_rows / 50
+        )
+
         total = weighted.precision.sum(axis=2)
         self.precision = total / forms.n_units
         # The derivative with respect to Psi / sigma2.
@@ -127,11 +131,19 @@ class _Point:
 
 
 def first_guess(forms: Forms, known: Known) -> tuple[np.ndarray, float]:
-    """Return a start for F and sigma2: what the rows within units leave is put down to Psi."""
+    """Return a start for F and sigma2.
+
+    What the rows within units leave is put down to Psi, and one EM step then gives it its shape.
+    """
     sigma2 = known.sigma2 or forms.within_variance or 0.5
     if known.root is not None:
         return known.root / np.sqrt(sigma2), sigma2
-    return np.eye(forms.q) * np.sqrt(max(1 - sigma2, 0.01 * sigma2) / forms.q / sigma2), sigma2
+    size, identity = max(1 - sigma2, 0.01 * sigma2) / forms.q / sigma2, np.eye(forms.q)
+    weighted = forms.weigh(np.sqrt(size) * identity)
+    scores = weighted.scores(np.zeros((forms.q, 1)), forms.within_beta(1e-8)[0])
+    scores -= scores.mean(axis=1, keepdims=True)
+    spread = (scores @ scores.T / sigma2 - weighted.precision.sum(axis=2)) / forms.n_units
+    return square_root(size * (identity + size * spread) + 1e-13 * size * identity), sigma2
 
 
 def fit_mixed(
@@ -147,11 +159,10 @@ def fit_mixed(
     if estimated and membership.shape[0] == forms.n_units:
         # With a subgroup for each unit, nothing is left for a random effect to explain.
         known = replace(known, root=np.zeros((forms.q, forms.q)))
-    factor, sigma2 = first_guess(forms, known)
     if known.root is None:
-        x = (factor if start is None else start).ravel()
+        x = (first_guess(forms, known)[0] if start is None else start).ravel()
     else:
-        x = np.log([] if known.sigma2 else [sigma2])
+        x = np.log([] if known.sigma2 else [first_guess(forms, known)[1]])
 
     for _ in range(forms.q + 1):
         found = minimise(
