@@ -117,3 +117,13 @@ def test_one_subgroup_equals_lme4(public_data, lme4_rows, number):
     assert fit.sigma2 == pytest.approx(reference["sigma2"], rel=0.01)
     np.testing.assert_allclose(fit.psi, reference["psi"], rtol=0.01)
     assert fit.singular == reference["singular"]
+
+
+def test_a_nearly_exact_response_keeps_its_noise():
+    data = make_case(0, [10] * 60, n_subgroups=1).data
+    signal = data.x1 + data.z * (data.unit % 2)
+    rough, fine = (
+        mtl.fit(data.assign(y=signal + size * data.y), FORMULA, n_subgroups=1)
+        for size in (1e-3, 1e-6)
+    )
+    assert fine.sigma2 == pytest.approx(1e-6 * rough.sigma2, rel=0.01)

@@ -72,9 +72,11 @@ def solve_gls(weighted: Weighted, membership: Membership) -> Gls:
     values, vectors = np.linalg.eigh(sums[:, :, :q])
     seen = values > _UNIDENTIFIED * np.maximum(values[:, -1:], 1e-12 * values.max())
     values = np.where(seen, values, 1.0)
-    inverse = (vectors * (seen / values)[:, None]) @ vectors.mT
-    slopes = inverse @ sums[:, :, q:]
-    rest = weighted.pooled - sums[:, :, q:].reshape(-1, k - q).T @ slopes.reshape(-1, k - q)
+    root = vectors * np.sqrt(seen / values)[:, None]
+    # Going through the root, and not the inverse, keeps a weak direction from spoiling the others.
+    halves = root.mT @ sums[:, :, q:]
+    slopes = root @ halves
+    rest = weighted.pooled - halves.reshape(-1, k - q).T @ halves.reshape(-1, k - q)
 
     scale = np.sqrt(np.diag(weighted.pooled)[:-1])
     shares, directions = np.linalg.eigh(rest[:-1, :-1] / np.outer(scale, scale))
@@ -88,7 +90,7 @@ def solve_gls(weighted: Weighted, membership: Membership) -> Gls:
         beta=beta,
         rss=float(rest[-1, -1] - explained @ explained),
         log_det=float(np.log(values).sum() + np.log(shares * scale**2).sum()),
-        inverse=inverse,
+        inverse=root @ root.mT,
         slopes=slopes,
         beta_root=beta_root,
         blind=(vectors * ~seen[:, None]) @ vectors.mT,
