@@ -13,13 +13,15 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import unquote
 
 import fsspec
 import numpy as np
 import pandas as pd
 from fsspec.implementations.local import LocalFileSystem
 
-from mtl_stream.errors import StoreError
+from mtl_stream.errors import MtlError, StoreError
+from mtl_stream.extras import import_extra
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -44,13 +46,55 @@ def display(path: Path) -> str:
     return re.sub(r"(?<=://)[^?]*@|\?.*", "", text) if "://" in text else text
 
 
-def _cause(error: OSError) -> str:
-    """Describe `error` without its own text, which can quote a URL's credentials."""
-    return os.strerror(error.errno) if error.errno else type(error).__name__
+def _texts(option: Any) -> Iterator[str]:
+    if isinstance(option, Mapping):
+        for value in option.values():
+            yield from _texts(value)
+    elif isinstance(option, str):
+        yield option
+
+
+def secrets_of(path: Path, storage_options: Options) -> tuple[str, ...]:
+    """Return the texts that no message about `path` may hold, the longest first."""
+    text, hidden = os.fspath(path), list(_texts(storage_options))
+    if "://" in text:
+        hidden += re.findall(r"(?<=[?&])[^=&]+=([^&]+)", text)
+        hidden += ":".join(re.findall(r"://([^?]*)@", text)).split(":")
+    secrets = {form for secret in hidden for form in (secret, unquote(secret)) if len(form) > 3}
+    return tuple(sorted(secrets, key=len, reverse=True))
+
+
+def describe(error: Exception, secrets: tuple[str, ...]) -> str:
+    """Return a library's error in its own words, less any credentials that it quotes."""
+    if isinstance(error, FileNotFoundError):
+        return "no such file or folder"
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    for secret in secrets:
+        cause = cause.replace(secret, "***")
+    return re.sub(r"\w+://[^\s'\"]+", lambda url: display(url[0]), cause)
+
+
+@contextmanager
+def _guard(verb: str, path: Path, storage_options: Options, comfort: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (MtlError, MemoryError):
+        raise
+    except Exception as error:
+        cause = describe(error, secrets_of(path, storage_options)).rstrip(".")
+        origin = None if "://" in os.fspath(path) else error
+        raise StoreError(f"Cannot {verb} {display(path)}: {cause}.{comfort}") from origin
+
+
+def file_system(path: Path, storage_options: Options) -> tuple[Any, str]:
+    """Return the fsspec file system of a path or URL, and the path within it."""
+    if re.search(r"\bs3a?://", os.fspath(path)):
+        import_extra("s3fs", extra="s3", purpose="S3")
+    return fsspec.url_to_fs(os.fspath(path), **(storage_options or {}))
 
 
 def _locate(path: Path, storage_options: Options) -> tuple[Any, str]:
-    fs, root = fsspec.url_to_fs(os.fspath(path), **(storage_options or {}))
+    fs, root = file_system(path, storage_options)
     return fs, (os.path.realpath(root) if isinstance(fs, LocalFileSystem) else root.rstrip("/"))
 
 
@@ -73,7 +117,8 @@ def _remove(fs: Any, root: str) -> None:
 
 def remove(path: Path, *, storage_options: Options = None) -> None:
     """Delete a store that the caller knows to be its own, if it is there."""
-    _remove(*_locate(path, storage_options))
+    with _guard("delete", path, storage_options):
+        _remove(*_locate(path, storage_options))
 
 
 def _move(fs: Any, old: str, new: str) -> None:
@@ -107,15 +152,16 @@ def check_destination(
     path: Path, *, kind: str, overwrite: bool, storage_options: Options = None
 ) -> None:
     """Refuse a `path` that may not be written. Results never replace rows, nor rows results."""
-    fs, root = _locate(path, storage_options)
-    fs.invalidate_cache()
-    if not fs.exists(root) or (fs.isdir(root) and not fs.ls(root)):
-        return
+    with _guard("write", path, storage_options):
+        fs, root = _locate(path, storage_options)
+        fs.invalidate_cache()
+        if not fs.exists(root) or (fs.isdir(root) and not fs.ls(root)):
+            return
+        attrs = _root_attrs(fs, root)
+        if attrs is None and not isinstance(fs, LocalFileSystem):  # a copy that was cut short
+            attrs = _root_attrs(fs, root + REPLACED)
     if not overwrite:
         raise StoreError(f"{display(path)} exists. Choose another path, or ask to overwrite it.")
-    attrs = _root_attrs(fs, root)
-    if attrs is None and not isinstance(fs, LocalFileSystem):  # a copy that was cut short
-        attrs = _root_attrs(fs, root + REPLACED)
     results = {"summaries", "fit"}
     found = attrs["kind"].removeprefix("mtl_stream.") if attrs else None
     if found != kind and not {found, kind} <= results:
@@ -133,27 +179,24 @@ def atomic_directory(
 
     The store's root attributes must include `stamp(kind)`.
     """
+    check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
     fs, root = _locate(path, storage_options)
     local = isinstance(fs, LocalFileSystem)
     staging, previous = f"{root}.partial-{uuid.uuid4().hex[:8]}", root + REPLACED
     try:
-        check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
-        if local:
-            os.makedirs(staging)
-        yield staging if local else fs.unstrip_protocol(staging)
-        if local:
-            _flush(staging)
-        check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
-        if _root_attrs(fs, root) is not None:
-            _move(fs, root, previous)
-        _move(fs, staging, root)
-        _remove(fs, previous)
-    except OSError as error:
-        raise StoreError(
-            f"Cannot write {display(path)}: {_cause(error)}. What was saved there before is kept."
-        ) from None
+        with _guard("write", path, storage_options, " What was saved there before is kept."):
+            if local:
+                os.makedirs(staging)
+            yield staging if local else fs.unstrip_protocol(staging)
+            if local:
+                _flush(staging)
+            check_destination(path, kind=kind, overwrite=overwrite, storage_options=storage_options)
+            if _root_attrs(fs, root) is not None:
+                _move(fs, root, previous)
+            _move(fs, staging, root)
+            _remove(fs, previous)
     finally:
-        with suppress(OSError):
+        with suppress(Exception):  # file systems have errors of their own
             _remove(fs, staging)
 
 
@@ -221,13 +264,11 @@ def save(
 
 
 def _find(path: Path, storage_options: Options) -> tuple[Any, str, dict[str, Any]] | None:
-    fs, root = _locate(path, storage_options)
-    try:
+    with _guard("read", path, storage_options):
+        fs, root = _locate(path, storage_options)
         for place in (root, root + REPLACED):
             if (attrs := _root_attrs(fs, place)) is not None:
                 return fs, place, attrs
-    except OSError as error:
-        raise StoreError(f"Cannot read {display(path)}: {_cause(error)}.") from None
     return None
 
 
@@ -271,11 +312,12 @@ def load(path: Path, *, kind: str, storage_options: Options = None) -> "xr.Datas
             f"{shown} has format version {version}, and this mtl_stream reads up to "
             f"{FORMAT_VERSION}. Upgrade mtl_stream."
         )
-    group = _open_group(fs, root, storage_options, mode="r", zarr_format=3)
-    variables, coords = (
-        {name: _read_array(group, name, shown) for name in names}
-        for names in (attrs.pop("variables"), attrs.pop("coordinates").split())
-    )
+    with _guard("read", path, storage_options):
+        group = _open_group(fs, root, storage_options, mode="r", zarr_format=3)
+        variables, coords = (
+            {name: _read_array(group, name, shown) for name in names}
+            for names in (attrs.pop("variables"), attrs.pop("coordinates").split())
+        )
     return xr.Dataset(variables, coords, attrs)
 
 

@@ -263,3 +263,25 @@ def test_a_closed_pipe_and_ctrl_c_are_quiet(fit, rows, status, said):
             process.stdout.read()
         assert [line for line in process.stderr.read().splitlines() if "compil" not in line] == said
         assert process.wait() == status
+
+
+def test_an_output_never_replaces_a_file_that_a_folder_or_glob_takes_in(run, rows):
+    os.mkdir("days")
+    rows.to_csv("days/monday.csv", index=False)
+    for data in ("days", "'days/*.csv'"):
+        _, [error] = run(f"fit {data} '{FORMULA}' --export days/monday.csv --overwrite", 1)
+        assert "overlaps the input" in error
+    assert len(pd.read_csv("days/monday.csv")) == len(rows)
+
+
+def test_the_training_rows_cannot_be_held_out(run):
+    _, [error] = run(f"{FIT} --where 'x > 0' --holdout ./rows.csv", 1)
+    assert "judged on its own rows" in error
+
+
+def test_a_file_is_read_where_nothing_else_may_be(run, fit, monkeypatch):
+    def refuse(_, path):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(mtl.storage, "_root_attrs", refuse)
+    assert run(FIT) == (f"{fit.summary()}\n", [])

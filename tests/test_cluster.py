@@ -6,8 +6,10 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import dask.dataframe as dd
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 from summary_checks import FORMULA, Blocks, assert_same, sales, write_zarr
 
@@ -86,6 +88,18 @@ def test_an_address_a_checkpoint_and_an_error_from_a_worker(cluster, tmp_path):
     assert_same(found, mtl.summarize(sales(), FORMULA))
     with pytest.raises(mtl.DataError, match=r"'log\(day\)' has an infinite"):
         mtl.summarize(path, "y ~ log(day) + (1 | store)", scheduler=address, progress=max)
+
+
+def test_prediction_on_workers_and_from_data_that_they_hold(cluster, tmp_path):
+    rows = sales().reset_index(drop=True)
+    fit, path = mtl.fit(rows, FORMULA, n_subgroups=1), write_zarr(rows, tmp_path, 1000)
+    local = fit.predict(rows).to_numpy()
+    with distributed.Client(cluster):
+        held = dd.from_pandas(rows, 3).persist()
+        fit.predict(held, out=tmp_path / "out.parquet")
+        written = pd.read_parquet(tmp_path / "out.parquet")["prediction"]
+        for found in (fit.predict(path), fit.predict(held).compute(), written):
+            np.testing.assert_allclose(found, local, rtol=1e-12)
 
 
 def test_a_killed_pass_resumes(tmp_path):

@@ -116,3 +116,11 @@ def test_a_missing_extra_is_named(fit, monkeypatch, tmp_path):
         fit.plot.units()
     fit.report(tmp_path / "page.html", plots=False)
     assert "<img" not in (tmp_path / "page.html").read_text()
+
+
+def test_coordinates_from_a_text_file_map_themselves(tmp_path):
+    grid().to_dataframe().to_csv(tmp_path / "cells.csv")
+    text, cells = (mtl.fit(data, GRID_FORMULA) for data in (tmp_path / "cells.csv", grid()))
+    found, expected = (each.plot.map(term="z").axes[0].collections[0] for each in (text, cells))
+    np.testing.assert_allclose(found.get_coordinates(), expected.get_coordinates())
+    np.testing.assert_allclose(found.get_array(), expected.get_array(), atol=1e-4)

@@ -144,7 +144,8 @@ def test_many_blocks_keep_their_order(fit, rows, expected, tmp_path, monkeypatch
 def test_kept_columns_keep_their_spelling(fit, tmp_path):
     source, out = tmp_path / "rows.csv", tmp_path / "out.csv"
     source.write_text("unit,x,z,zip,key\nu1,1,2,0101,9007199254740993\n=new,,1,0202,\n")
-    assert fit.predict(source, out=out, keep=["zip", "key"])["n_unseen"] == 1
+    counts = fit.predict(source, out=out, keep=["zip", "key"])
+    assert counts == {"n_rows": 2, "n_missing": 1, "n_unseen": 0}
     written = pd.read_csv(out, dtype=str, keep_default_na=False)
     assert written.iloc[0, :3].tolist() == ["u1", "0101", "9007199254740993"]
     assert written.iloc[1].tolist() == ["'=new", "0202", "", ""]

@@ -105,3 +105,12 @@ def test_the_notebook_shows_the_answer_as_text(fit):
     assert "&lt;b&gt;$z_$&lt;/b&gt;" in html
     assert "<b>" not in html
     assert "<script" not in html
+
+
+def test_estimates_are_not_called_rows(tmp_path):
+    estimates = np.random.default_rng(0).normal(size=(10, 2))
+    fit = mtl.fuse(mtl.from_estimates(estimates, [np.eye(2) / 9] * 10), n_subgroups=1)
+    fit.report(tmp_path / "report.html", plots=False)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "20 estimates from 10 units" in page
+    assert not any(words in page for words in ("Rows used", '"n_rows"', "of the noise"))

@@ -73,3 +73,31 @@ def test_a_lost_object_is_named_and_secrets_are_not(options):
         with pytest.raises(mtl.MtlError, match=message) as caught:
             read(url, storage_options=options)
         assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_results_and_their_errors_hold_no_secret(options, tmp_path):
+    fs, remote = fsspec.filesystem("s3", **options), {"storage_options": options}
+    fs.pipe_file("rows/kept/rows.csv", TRUTH.data.to_csv(index=False).encode())
+
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    rows = "s3://rows/kept/rows.csv"
+    with pytest.raises(KeyboardInterrupt):
+        mtl.summarize(rows, TRUTH.formula, checkpoint=tmp_path / "c", progress=interrupt, **remote)
+    summaries = mtl.summarize(rows, TRUTH.formula, **remote)
+    summaries.save("s3://rows/kept/summaries.zarr", **remote)
+    fit = mtl.fuse(mtl.load("s3://rows/kept/summaries.zarr", **remote), n_subgroups=1)
+    fit.save(tmp_path / "fit.zarr", **remote)
+    fit.report("s3://rows/kept/report.html", plots=False, **remote)
+    fit.predict(rows, out=tmp_path / "predicted.zarr", **remote)
+    saved = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(
+        b"dummy-" in content for content in [*saved, *fs.cat(fs.find("rows/kept")).values()]
+    )
+
+    for call in (summaries.save, mtl.load):
+        with pytest.raises(mtl.StoreError, match=r"s3://rows/a\.zarr") as caught:
+            call(f"s3://dummy-key:{SECRET}@rows/a.zarr", **remote)
+        assert SECRET not in "".join(traceback.format_exception(caught.value))

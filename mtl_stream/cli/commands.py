@@ -14,7 +14,9 @@ from mtl_stream import storage
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.errors import MtlError, StoreError
-from mtl_stream.sources.location import locate
+from mtl_stream.sources import open_source
+from mtl_stream.sources.location import locate, refuse_overlap
+from mtl_stream.sources.paths import names_a_table
 from mtl_stream.storage import display
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
@@ -50,6 +52,26 @@ def _check_paths(args: Namespace) -> None:
             folder = next(filter(Path.exists, Path(address(path)).parents), Path(path))
             if not (folder.is_dir() and os.access(folder, os.W_OK)):
                 raise StoreError(f"Cannot write in {folder}. Give the output another path.")
+    if getattr(args, "holdout", None) and address(args.holdout) == address(args.data):
+        raise MtlError(
+            "--holdout is the same as DATA, and --where does not apply to it, so the fit would "
+            "be judged on its own rows. Summarize the held-out rows with a --where of their own."
+        )
+    if getattr(args, "overwrite", False):
+        _spare_tables(args)
+
+
+def _spare_tables(args: Namespace) -> None:
+    """Refuse to replace a file that a folder or a glob among the inputs takes in."""
+    remote = args.storage_options
+    tables = [
+        place
+        for path in _given(args, "data holdout labels families locations").values()
+        if _kind(path, args) in (None, "rows")
+        for place in open_source(path, storage_options=remote).locations()
+    ]
+    for path in _given(args, _OUTPUTS).values():
+        refuse_overlap(locate(path, remote), tables)
 
 
 def _saved_summaries(args: Namespace) -> Any:
@@ -71,18 +93,18 @@ def _saved_summaries(args: Namespace) -> Any:
 
 
 def _kind(path: str, args: Namespace) -> str | None:
-    with locate(path, args.storage_options).guard():
-        return storage.stored_kind(path, storage_options=args.storage_options)
+    # A signed URL, or leave to read one object, allows no look for a store below it.
+    if names_a_table(locate(path, args.storage_options)):
+        return None
+    return storage.stored_kind(path, storage_options=args.storage_options)
 
 
 def _load(kind: Any, path: str, args: Namespace) -> Any:
-    with locate(path, args.storage_options).guard():
-        return kind.load(path, storage_options=args.storage_options)
+    return kind.load(path, storage_options=args.storage_options)
 
 
 def _check_out(kind: str, args: Namespace) -> None:
-    with locate(args.out, args.storage_options).guard("write"):
-        storage.check_destination(args.out, kind=kind, **_writing(args))
+    storage.check_destination(args.out, kind=kind, **_writing(args))
 
 
 def _read(data: str, formula: str, args: Namespace, options: str = _READING) -> Any:
@@ -241,8 +263,6 @@ def report(args: Namespace) -> Result:
 
 
 def convert(args: Namespace) -> Result:
-    from mtl_stream.sources import open_source
-
     with progress("Converting") as advance:
         options = _given(args, "columns ids") | _writing(args)
         mtl.convert(args.data, args.out, progress=advance, **options)

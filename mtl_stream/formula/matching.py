@@ -7,7 +7,7 @@ import pandas as pd
 
 from mtl_stream.errors import DataError
 from mtl_stream.formula.numbering import Numbering, key_type
-from mtl_stream.sources.base import Coded, Column
+from mtl_stream.sources.base import Coded, Column, missing_in
 
 
 def _comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
@@ -73,6 +73,18 @@ class _Ids:
         return self._place_of_number.take(numbers)
 
 
+def _columns(units: pd.Index) -> list[Column]:
+    """Return ids as a source would read them: a UUID as text, a zoned time in UTC."""
+    from mtl_stream.sources.columns import from_pandas
+
+    levels = (units.get_level_values(level) for level in range(units.nlevels))
+    return [from_pandas(ids.array, str(ids.name), "id") for ids in levels]
+
+
+def _factorize(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    return pd.factorize(column.values[column.codes] if isinstance(column, Coded) else column)
+
+
 class UnitFinder:
     """Gives each row's place among M units: M for an unseen unit, and -1 if an id is missing.
 
@@ -82,10 +94,9 @@ class UnitFinder:
     def __init__(self, units: pd.Index) -> None:
         self._names = [str(name) for name in units.names]
         self._seen: dict[tuple[int, np.dtype], _Ids] = {}
-        codes, first = pd.factorize(units.get_level_values(0).to_numpy())
+        (codes, first), *further = map(_factorize, _columns(units))
         self._ids = [first]  # then, for each further column, its ids and the pairs so far
-        for level in range(1, units.nlevels):
-            own, ids = pd.factorize(units.get_level_values(level).to_numpy())
+        for own, ids in further:
             codes, pairs = pd.factorize(codes * (len(ids) + 1) + own)
             self._ids += [ids, pairs]
 
@@ -109,9 +120,7 @@ class UnitFinder:
 
 
 def find_units(units: pd.Index, others: pd.Index) -> np.ndarray:
-    """Return the place of each of `others` among `units`, or -1."""
-    from mtl_stream.sources.columns import from_pandas
-
-    levels = (others.get_level_values(level) for level in range(others.nlevels))
-    places = UnitFinder(units)([from_pandas(ids.array, str(ids.name), "id") for ids in levels])
-    return np.where(places < len(units), places, -1)
+    """Return the place of each of `others` among `units`, or -1. A missing id matches none."""
+    named = np.flatnonzero(~np.any([missing_in(ids) for ids in _columns(units)], axis=0))
+    places = UnitFinder(units[named])(_columns(others))
+    return np.append(named, -1)[places]

@@ -43,7 +43,7 @@ def unit_table(fit: "Fit") -> pd.DataFrame:
     facts = {
         "subgroup": fit.labels.to_numpy(),
         "probability": np.ones(fit.n_units) if probabilities is None else probabilities.max(axis=1),
-        "n_rows": fit.count,
+        "n_estimates" if fit.estimates else "n_rows": fit.count,
     }
     return _beside_ids(fit.units, pd.DataFrame(facts), fit.unit_coefs)
 

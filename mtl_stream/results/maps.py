@@ -31,10 +31,17 @@ def coordinate_names(names: Iterable[Any], holder: str) -> list[Any]:
     return pair
 
 
+def _is_numeric(ids: pd.Index) -> bool:
+    """A text file gives fractional ids as they are spelt."""
+    if ids.dtype.kind == "O":
+        return bool(pd.to_numeric(ids, errors="coerce").notna().all())
+    return ids.dtype.kind in "iuf"
+
+
 def _own_axes(fit: "Fit") -> list[str] | None:
     """Return the unit's columns, across then up, if they are coordinates."""
     units = fit.units
-    if units.nlevels != 2 or any(level.dtype.kind not in "iuf" for level in units.levels):
+    if units.nlevels != 2 or not all(map(_is_numeric, units.levels)):
         return None
     return _pair(units.names) or (list(units.names)[::-1] if fit.grid else None)
 
@@ -91,7 +98,7 @@ def draw_map(fit: "Fit", locations: pd.DataFrame | None, term: str | None, figur
     if locations is not None:
         points = _located(fit, locations)
     elif own := _own_axes(fit):
-        points = fit.units.to_frame(index=False)[own]
+        points = fit.units.to_frame(index=False)[own].apply(pd.to_numeric)
     else:
         raise DataError(
             "The units are not cells of a grid. Give locations: a table of the unit's ids with "

@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import IO, Any
 
+import dask
 import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from mtl_stream.errors import DataError, StoreError
+from mtl_stream.errors import DataError
 from mtl_stream.formula.expressions import parse_filter, select, spelled_columns, take
 from mtl_stream.results import tables
 from mtl_stream.results.export import distinct_names
@@ -28,7 +29,7 @@ from mtl_stream.sources.base import (
     length,
     with_gaps,
 )
-from mtl_stream.sources.location import Location, locate
+from mtl_stream.sources.location import Location, locate, refuse_overlap
 from mtl_stream.storage import Options, Path
 from mtl_stream.streaming.accumulate import slices
 from mtl_stream.streaming.plan import require_columns
@@ -67,6 +68,8 @@ class PredictedRows(Source):
     ) -> None:
         self._source, self._predictor = source, predictor
         self._threads, self._progress = threads, progress
+        # Data that are persisted on a cluster can be computed only there.
+        self._get = dask.base.get_scheduler() or "sync"
         self._where = None if where is None else parse_filter(where)
         keep = [keep] if isinstance(keep, str) else list(keep)
         needed = predictor.columns(source.names) + (self._where.columns() if self._where else [])
@@ -90,7 +93,7 @@ class PredictedRows(Source):
         return self._source.locations()
 
     def _steps(self, part: Part | Delayed) -> Iterator[_Step]:
-        for whole in (part.compute(scheduler="sync") if isinstance(part, Delayed) else part)():
+        for whole in (part.compute(scheduler=self._get) if isinstance(part, Delayed) else part)():
             for block in slices(whole):
                 n_read = length(block[self._columns[0]])
                 values: Block = {name: _as_value(column) for name, column in block.items()}
@@ -162,11 +165,6 @@ class PredictedRows(Source):
 
             convert(self, out, **options)
         else:
-            self._refuse_input(locate(out, storage_options))
+            refuse_overlap(locate(out, storage_options), self.locations())
             tables.write_table(self._batches(), out, **options)
         return self.counts
-
-    def _refuse_input(self, target: Location) -> None:
-        resolve = os.path.realpath if target.is_local else str
-        if any(resolve(place.path) == resolve(target.path) for place in self.locations()):
-            raise StoreError(f"{target} is part of the input. Choose another path.")

@@ -157,7 +157,7 @@ class Predictor:
         return self._local.finder([block[name] for name in self.design.units])
 
     def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
-        """Return an array for each of `outputs`, and the number of rows of unseen units."""
+        """Return an array for each of `outputs`, and how many predictions are for unseen units."""
         design = self.design
         factors = Factors(design.parsed, block, categories=design.levels)
         eta = np.zeros(factors.n_rows)
@@ -166,13 +166,13 @@ class Predictor:
                 design.evaluate(block)  # names an unseen category
             eta[factors.incomplete()] = np.nan
 
-        found, n_unseen = self._find(block), 0
+        found, unseen = self._find(block), None
         if found is not None and found.min(initial=0) < 0:
             eta[found < 0] = np.nan
             found = np.maximum(found, 0)
         if found is not None and len(self._coefficients[0]) > 1:
             places = found
-            n_unseen = int(np.count_nonzero(found == len(self._coefficients[0]) - 1))
+            unseen = found == len(self._coefficients[0]) - 1
         else:
             places = np.zeros(len(eta), np.int32)
 
@@ -180,6 +180,7 @@ class Predictor:
             _add(eta, factors.column(feature), coefficients, places, feature.name)
         if (offset := total_offset(design.parsed, block)) is not None:
             _add(eta, offset, np.ones(1), places, "The offset")
+        n_unseen = 0 if unseen is None else int(np.count_nonzero(~np.isnan(eta[unseen])))
         if self._spread is None:
             return [eta], n_unseen
         variance = self._forms(factors, places, *self._spread)

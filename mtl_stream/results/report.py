@@ -94,7 +94,8 @@ def _p_value(value: float) -> str:
 
 def _model(fit: "Fit") -> _Markup:
     family = "" if fit.family == "gaussian" else f", family {fit.family}"
-    counts = f"{fit.n_rows:,} rows in {fit.n_units:,} units{family}"
+    basis = "estimates from" if fit.estimates else "rows in"
+    counts = f"{fit.n_rows:,} {basis} {fit.n_units:,} units{family}"
     dropped = f"; {fit.n_dropped:,} more were dropped" if fit.n_dropped else ""
     return _tag("p", _tag("code", fit.formula), _Markup("<br>"), counts, dropped, class_="model")
 
@@ -148,13 +149,15 @@ def _details(fit: "Fit") -> list[_Markup]:
         ("Rows used", f"{fit.n_rows:,}"),
         ("Rows dropped (a missing value, or no weight)", f"{fit.n_dropped:,}"),
         ("Passes over the rows", f"{fit.n_passes}"),
-        ("Method", method),
-        ("Converged", "yes" if fit.converged else "NO"),
     ]
+    if fit.estimates:
+        facts = [("Estimates used", f"{fit.n_rows:,}")]
+    facts += [("Method", method), ("Converged", "yes" if fit.converged else "NO")]
     if len(path.lam):
         facts.append(("Lambdas that converged", f"{path.converged.sum()} of {len(path.lam)}"))
-    facts.append(("Log-likelihood", f"{fit.loglik:,.2f}"))
-    if fit.family == "gaussian":
+    if np.isfinite(fit.loglik):
+        facts.append(("Log-likelihood", f"{fit.loglik:,.2f}"))
+    if (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion:
         facts.append(("Standard deviation of the noise", _number(np.sqrt(fit.sigma2))))
     for term, deviation in zip(fit.psi, deviations, strict=True):
         facts.append((f"Standard deviation of {term} within subgroups", _number(deviation)))

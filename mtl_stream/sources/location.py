@@ -2,21 +2,17 @@
 
 import hashlib
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import unquote
 
-import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from mtl_stream.errors import DataError, MtlError
-from mtl_stream.extras import import_extra
+from mtl_stream.errors import DataError, MtlError, StoreError
 from mtl_stream.sources.base import Source
-from mtl_stream.storage import Options, Path, display
+from mtl_stream.storage import Options, Path, describe, display, file_system, secrets_of
 
 # What file systems call a file's size and its last change.
 _VERSION_KEYS = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified")
@@ -59,13 +55,7 @@ class Location:
         except (MtlError, MemoryError):
             raise
         except Exception as error:
-            cause = str(error) or type(error).__name__
-            if isinstance(error, FileNotFoundError):
-                cause = "no such file or folder"
-            for secret in self.secrets:
-                cause = cause.replace(secret, "***")
-            cause = re.sub(r"\w+://[^\s'\"]+", lambda url: display(url[0]), cause)
-            raise DataError(f"Cannot {verb} {self}: {cause}") from (
+            raise DataError(f"Cannot {verb} {self}: {describe(error, self.secrets)}") from (
                 error if self.is_local else None
             )
 
@@ -93,28 +83,25 @@ class Location:
             return {path.replace(os.sep, "/"): self.fs.info(path) for path in paths}
 
 
-def _texts(option: Any) -> Iterator[str]:
-    if isinstance(option, Mapping):
-        for value in option.values():
-            yield from _texts(value)
-    elif isinstance(option, str):
-        yield option
-
-
 def locate(path: Path, storage_options: Options = None) -> Location:
     """Return the location of a path, a glob or a URL."""
-    text = os.fspath(path)
-    hidden = list(_texts(storage_options))
-    if "://" in text:
-        hidden += re.findall(r"(?<=[?&])[^=&]+=([^&]+)", text)
-        hidden += ":".join(re.findall(r"://([^?]*)@", text)).split(":")
-    if re.search(r"\bs3a?://", text):
-        import_extra("s3fs", extra="s3", purpose="Reading from S3")
-    secrets = {form for secret in hidden for form in (secret, unquote(secret)) if len(form) > 3}
-    place = Location(None, text, display(text), tuple(sorted(secrets, key=len, reverse=True)))
+    place = Location(None, os.fspath(path), display(path), secrets_of(path, storage_options))
     with place.guard():
-        fs, root = fsspec.url_to_fs(text, **(storage_options or {}))
+        fs, root = file_system(path, storage_options)
     return replace(place, fs=fs, path=root.rstrip("/") or "/")
+
+
+def refuse_overlap(target: Location, inputs: Iterable[Location]) -> None:
+    """Refuse an output that is one of the `inputs`, holds one, or lies inside one."""
+
+    def address(place: Location) -> str:
+        path = os.path.realpath(place.path) if place.is_local else place.path
+        return f"{type(place.fs).__name__}:{path}/"
+
+    written = address(target)
+    for place in inputs:
+        if (read := address(place)).startswith(written) or written.startswith(read):
+            raise StoreError(f"{target} overlaps the input {place}. Choose another path.")
 
 
 def fingerprint_of(places: Iterable[Location]) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,11 @@ def _open_tables(tables: Sequence[Any], units: Sequence[Any] | None, options: Op
 
 def _open_mapping(data: Mapping[Any, Any], options: Options) -> Source:
     values = list(data.values())
+    if any(isinstance(value, Number) for value in values):
+        raise DataError(
+            "The mapping holds single values, not columns. For rows given as dicts, pass "
+            "pandas.DataFrame([row, ...])."
+        )
     if not values or not all(map(_is_column, values)):
         return _open_tables(values, list(data), options)
     if all(_is(value, "pandas", "Series") for value in values):

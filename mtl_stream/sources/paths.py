@@ -34,6 +34,11 @@ def _stem_and_suffix(name: str) -> tuple[str, str]:
     return name[: match.start()], (match[1] or "").lower()
 
 
+def names_a_table(place: Location) -> bool:
+    """Return whether the name ends as that of a CSV, Parquet or NetCDF file does."""
+    return _stem_and_suffix(place.name)[1] in _FORMATS
+
+
 def _is_zarr(place: Location) -> bool:
     return any(place.fs.isfile((place / marker).path) for marker in _ZARR_MARKERS)
 
@@ -155,7 +160,7 @@ def open_path(place: Location) -> Source:
     """Return the source for a file, a store, a folder or a glob."""
     with place.guard():
         place.fs.invalidate_cache(place.path)
-        if _stem_and_suffix(place.name)[1] in _FORMATS and place.fs.isfile(place.path):
+        if names_a_table(place) and place.fs.isfile(place.path):
             return _open_file(place)
         if _is_zarr(place):
             from mtl_stream.sources.zarr_store import ZarrSource

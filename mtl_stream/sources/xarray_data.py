@@ -96,10 +96,11 @@ class XarraySource(ArraySource):
         self._dataset = dataset
         # A MultiIndex is there through its levels.
         stacked = {dim for dim, index in dataset.indexes.items() if index.nlevels > 1}
+        self._stacked = stacked & set(dataset.dims)
         variables: list[Variable] = [
             _variable(str(name), data, place)
             for name, data in dataset.variables.items()
-            if name not in stacked & set(dataset.dims)
+            if name not in self._stacked
         ]
         self._ours = dataset.attrs.get("kind") == stamp("rows")["kind"]
         if self._ours:
@@ -109,6 +110,11 @@ class XarraySource(ArraySource):
     def _parts(
         self, fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, n_parts: int
     ) -> list[Part | Delayed]:
+        for name in fields:
+            # Its places 0, 1, 2 ... would mean other cells in any other selection.
+            if name in self._stacked and roles[name] == "id":
+                levels = ":".join(map(str, self._dataset.indexes[name].names))
+                raise DataError(f"{name!r} is a stacked dimension. Write {levels} in its place.")
         for store in self.locations() if self._ours else ():
             if store.fs.isdir(store.path):  # xarray would read an absent chunk as the fill value
                 from mtl_stream.sources.zarr_store import ZarrSource
@@ -171,7 +177,10 @@ def from_arrays(arrays: Mapping[Any, Any]) -> XarraySource:
     variables = {}
     for name, array in arrays.items():
         if not dask.is_dask_collection(array):
-            array = np.ma.filled(array.astype(object), None) if np.ma.is_masked(array) else array
+            if np.ma.is_masked(array):
+                array = np.where(
+                    array.mask, np.nan if array.dtype.kind == "f" else None, array.data
+                )  # type: ignore[arg-type]
             array = np.asarray(array, object if isinstance(array, list) else None)
         elif hasattr(array, "to_dask_array"):
             array = array.to_dask_array(lengths=True)

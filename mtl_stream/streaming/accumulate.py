@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from mtl_stream.errors import LimitError
+from mtl_stream.errors import FormulaError, LimitError
 from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import (
     evaluate_numbers,
@@ -45,6 +45,11 @@ class Request:
     formula: str
     weights: str | None = None
     where: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, str | None):
+            kind = type(self.weights).__name__
+            raise FormulaError(f"weights is the name of a column, not a {kind}.")
 
     def columns(self) -> list[str]:
         """Return the columns to read."""

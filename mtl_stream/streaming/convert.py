@@ -10,10 +10,10 @@ from typing import Any
 
 import dask
 
-from mtl_stream.errors import DataError, StoreError
+from mtl_stream.errors import DataError
 from mtl_stream.sources import Source, open_source
 from mtl_stream.sources.base import Block, Verbatim, length, require
-from mtl_stream.sources.location import Location, locate
+from mtl_stream.sources.location import Location, locate, refuse_overlap
 from mtl_stream.storage import Options, Path, atomic_directory, stamp
 from mtl_stream.streaming.column_writer import ColumnWriter
 from mtl_stream.streaming.store_layout import ArrayFiles, chunk_rows, write_lookup, write_root
@@ -59,13 +59,10 @@ def convert(
         raise DataError("There are no columns to convert.")
     require([*names, *ids], source.names, "The data")
     target = locate(path, storage_options)
-    _refuse_own_input(source, target)
-    with (
-        target.guard("write"),
-        atomic_directory(
-            path, kind="rows", overwrite=overwrite, storage_options=storage_options
-        ) as staging,
-    ):
+    refuse_overlap(target, source.locations())
+    with atomic_directory(
+        path, kind="rows", overwrite=overwrite, storage_options=storage_options
+    ) as staging:
         root = replace(target, path=target.fs._strip_protocol(staging))
         _write(
             source,
@@ -75,17 +72,6 @@ def convert(
             progress or (lambda *_: None),
         )
     return os.fspath(path)
-
-
-def _refuse_own_input(source: Source, target: Location) -> None:
-    def address(place: Location) -> str:
-        path = os.path.realpath(place.path) if place.is_local else place.path
-        return f"{type(place.fs).__name__}:{path}/"
-
-    written = address(target)
-    for place in source.locations():
-        if (read := address(place)).startswith(written) or written.startswith(read):
-            raise StoreError(f"{target} overlaps the input {place}. Choose another path.")
 
 
 def _blocks(source: Source, names: Sequence[str], ids: Verbatim) -> Iterator[Block]:

@@ -95,8 +95,6 @@ def summarize(
     parsed = parse_formula(formula)
     if parsed.failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
-    if weights is not None and not isinstance(weights, str):
-        raise FormulaError(f"weights is the name of a column, not a {type(weights).__name__}.")
     request = Request(formula, weights, where)
     columns = request.columns()
     source = open_source(data, storage_options=storage_options)
