@@ -65,3 +65,33 @@ def test_a_single_record_and_weights_as_values_are_explained():
     rows = draw(12)
     with pytest.raises(mtl.FormulaError, match="weights is the name of a column"):
         mtl.fit(rows, FORMULA, family="poisson", weights=rows["x"])
+
+
+def test_padded_ids_match_those_that_a_text_file_trims(tmp_path):
+    rows, path = draw(12, ids=[f"s{number:<3}" for number in NUMBERS]), tmp_path / "rows.csv"
+    rows.to_csv(path, index=False)
+    for data in (rows, path):
+        fit = mtl.fit(data, FORMULA, n_subgroups=1)
+        np.testing.assert_allclose(fit.predict(rows), fit.predict(path))
+
+
+def test_long_ids_that_floats_have_merged_are_refused():
+    rows = draw(12, ids=NUMBERS + 2**60)
+    with pytest.raises(mtl.DataError, match="float64, which cannot tell it from another"):
+        mtl.fit(rows, FORMULA, n_subgroups=1).predict(rows.astype({"unit": float}))
+
+
+def test_a_folder_named_c_is_no_zarr_chunk(tmp_path):
+    (folder := tmp_path / "2024" / "c").mkdir(parents=True)
+    draw(12).to_csv(folder / "rows.csv", index=False)
+    assert mtl.summarize(tmp_path, FORMULA).n_units == 12
+
+
+def test_a_lost_chunk_of_any_column_of_the_response_is_refused(tmp_path):
+    rows, path = draw(12), tmp_path / "rows.zarr"
+    rows = rows.assign(won=(rows["y"] > 0) * 1, lost=(rows["x"] > 0) * 2)
+    rows.to_xarray().chunk(60).to_zarr(path, zarr_format=2)
+    (path / "lost" / "1").unlink()
+    for response, family in [("cbind(won, lost)", "binomial"), ("I(won - lost)", "gaussian")]:
+        with pytest.raises(mtl.StoreError, match="lost/1 is absent"):
+            mtl.fit(path, f"{response} ~ (1 | unit)", family=family)

@@ -1,6 +1,7 @@
 """Find a fit's units among the ids of other data, whatever type each format gave them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ def _comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
     own = values.dtype
     if own.kind == other.kind == "f":
         return pd.Index(values.astype(min(own, other)))  # float32 coordinates meet float64 ones
+    if own.kind in "iu" and other.kind == "f":
+        return pd.Index(values.astype(other))  # rounded, as the other side's may have been
     if own.kind in "iub" and other.kind == "O":
         return pd.Index(values.astype(str), object)
     if own.kind != "O" or other.kind == "O":
@@ -41,6 +44,13 @@ class _Ids:
         self._levels: np.ndarray | None = None
         self._place_of_number = self._place_of_code = np.array([-1], np.int32)
 
+    @cached_property
+    def _trimmed(self) -> tuple[pd.Index, np.ndarray]:
+        """The text keys that differ in more than outer spaces, and their places followed by -1."""
+        keys = self._keys.str.strip()
+        distinct = ~keys.duplicated(keep=False)
+        return keys[distinct], np.append(np.flatnonzero(distinct), -1)
+
     def _mismatch(self, ours: object, theirs: str) -> DataError:
         shown = repr(ours) if isinstance(ours, str) else ours
         return DataError(
@@ -52,6 +62,10 @@ class _Ids:
         keys = _comparable(values, self._ids.dtype)
         found = self._keys.get_indexer(keys)
         kinds = {self._ids.dtype.kind, self._dtype.kind}
+        if kinds == {"O"} and (found < 0).any():
+            # Text files are read without the spaces around a cell, and other formats with them.
+            trimmed, places = self._trimmed
+            found[found < 0] = places[trimmed.get_indexer(keys[found < 0].str.strip())]
         if "O" in kinds and kinds & set("iu") and (found < 0).any():
             # 0101 is not 101, but where one side holds integers it may once have been.
             bare = keys[found < 0].str.lstrip("0")

@@ -108,6 +108,7 @@ class Field:
 
     variable: Variable
     fixed: Mapping[str, int] = field(default_factory=dict)
+    response: bool = False
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -180,11 +181,11 @@ def _slabs(tile: dict[str, slice]) -> Iterator[dict[str, slice]]:
         yield from _slabs(tile | {dim: slice(start, min(start + step, span.stop))})
 
 
-def _care(name: str, roles: Mapping[str, Role]) -> Care:
-    if roles[name] == "id":
+def _care(item: Field, role: Role) -> Care:
+    if role == "id":
         return "id"
-    # A pass asks for the response first, and any column of a copy may become one.
-    return "response" if roles[name] == "copy" or name == next(iter(roles)) else "feature"
+    # Any column of a copy may become a response.
+    return "response" if item.response or role == "copy" else "feature"
 
 
 def read_tiles(
@@ -192,7 +193,7 @@ def read_tiles(
 ) -> Iterator[Block]:
     """Yield the rows of the tiles `numbers`."""
     readers = {
-        item.variable: item.variable.reader(_care(name, roles))
+        item.variable: item.variable.reader(_care(item, roles[name]))
         for name, item in reversed(list(fields.items()))
     }
     for tile in (slab for number in numbers for slab in _slabs(tiling.tile(number))):
@@ -319,6 +320,8 @@ class ArraySource(Source):
         self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
     ) -> list[Part | Delayed]:
         fields, sizes = self.cells(columns)
+        for name in fields.keys() & set(getattr(ids, "responses", ())):
+            fields[name] = replace(fields[name], response=True)
         return self._parts(
             fields, roles_of(columns, ids), tiling_of(fields.values(), sizes), n_parts
         )
@@ -331,7 +334,9 @@ class ArraySource(Source):
             first, last = tiling.tile(numbers[0]), tiling.tile(numbers[-1])
             bounds = {dim: slice(first[dim].start, last[dim].stop) for dim in list(first)[:1]}
             cut = {item.variable: item.variable.within(bounds) for item in fields.values()}
-            own = {name: Field(cut[item.variable], item.fixed) for name, item in fields.items()}
+            own = {
+                name: replace(item, variable=cut[item.variable]) for name, item in fields.items()
+            }
             parts.append(partial(read_tiles, own, roles, tiling, numbers))
         return parts
 

@@ -108,6 +108,12 @@ class Verbatim:
         return len(self.ids)
 
 
+class PassIds(frozenset[str]):
+    """The `ids` of a pass. Its `responses` are columns where a lost chunk would invent outcomes."""
+
+    responses: Collection[str] = ()
+
+
 class Numerals(Coded):
     """Text such as `0101`, which is itself as an id and a number otherwise."""
 

@@ -25,6 +25,7 @@ _FORMATS = {
 }
 _SIGNATURES = {b"PAR1": "Parquet", b"\x89HDF": "NetCDF", b"CDF\x01": "NetCDF", b"CDF\x02": "NetCDF"}
 _ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
+_ZARR_CHUNK = re.compile(r"/c(/\d+)+$")
 _SUFFIX = re.compile(r"(?:\.([a-z]\w*))??(?:\.(?:gz|bz2|zst|lz4|xz|zip))?$", re.IGNORECASE)
 
 
@@ -82,7 +83,7 @@ def _tables_in(folder: Location) -> list[str]:
         )
     stores = {match[0] for name in found if (match := re.match(r".*?\.zarr(?=/)", name))}
     names = [name for name in found if not re.search(r"\.zarr[/.]", name) and not _is_hidden(name)]
-    if not stores and any(name.endswith(_ZARR_MARKERS) or "/c/" in name for name in found):
+    if not stores and any(n.endswith(_ZARR_MARKERS) or _ZARR_CHUNK.search(n) for n in found):
         raise StoreError(
             f"{folder} holds Zarr chunks but no zarr.json or .zgroup of its own, so it is not a "
             "whole store. If its writing was interrupted, write it again."

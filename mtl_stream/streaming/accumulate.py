@@ -20,7 +20,7 @@ from mtl_stream.formula.features import Factors, Levels, sort_levels
 from mtl_stream.formula.numbering import UnitNumbering, key_type
 from mtl_stream.formula.syntax import Node
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.sources.base import Block, Coded, length
+from mtl_stream.sources.base import Block, Coded, PassIds, length
 from mtl_stream.streaming.sums import Sums
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import (
@@ -58,10 +58,13 @@ class Request:
         names += [] if self.where is None else parse_filter(self.where).columns()
         return list(dict.fromkeys(names))
 
-    def ids(self) -> set[str]:
+    def ids(self) -> PassIds:
         """Return those to read as identities."""
         spelled = set() if self.where is None else spelled_columns(parse_filter(self.where))
-        return parse_formula(self.formula).ids | spelled
+        formula = parse_formula(self.formula)
+        ids, outcome = PassIds(formula.ids | spelled), (formula.response, formula.failures)
+        ids.responses = [name for node in outcome if node for name in node.columns()]
+        return ids
 
 
 def slices(block: Block) -> Iterator[Block]:
