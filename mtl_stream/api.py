@@ -1,14 +1,14 @@
 """The entry points that join streaming, fusion and results."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mtl_stream import storage
-from mtl_stream.errors import ModelError, MtlError, suggest
+from mtl_stream.errors import ModelError, MtlError, check_options, keywords
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.matching import find_units
 from mtl_stream.fusion.estimate import Evidence, gather_evidence
@@ -62,7 +62,7 @@ def fuse(
         Variance components to treat as known: a q x q matrix (or one variance for all terms),
         and a number.
     holdout
-        Summaries of other rows. The number of subgroups is then the one that predicts them best.
+        Summaries of other rows. The number of subgroups is then one that predicts them best.
     """
     if not isinstance(summaries, Summaries):
         raise MtlError(
@@ -100,8 +100,8 @@ def fuse(
 
 def _judge(
     holdout: Summaries, summaries: Summaries, design: Design, evidence: Evidence
-) -> Callable[[Solution], float]:
-    """Return the function that gives a solution's deviance on the held-out rows."""
+) -> Callable[[Solution], np.ndarray]:
+    """Return the function that gives a solution's deviance on each held-out unit."""
     if not isinstance(holdout, Summaries):
         raise MtlError("holdout takes Summaries. Call summarize on the held-out rows first.")
     forms, _ = build_forms(aligned_moments(holdout, design), evidence.basis)
@@ -116,9 +116,8 @@ def fit(data: Any, formula: str, *, family: Any = "gaussian", **options: Any) ->
     """
     from mtl_stream.streaming.summarize import summarize
 
-    reading, fusing = (keywords(step) - {"formula"} for step in (summarize, fuse))
-    for name in options.keys() - reading - fusing:
-        raise MtlError(f"fit has no option {name!r}. {suggest(name, sorted(reading | fusing))}")
+    check_options(options, "fit", summarize, fuse)
+    reading, fusing = keywords(summarize), keywords(fuse)
     for_reading = {name: value for name, value in options.items() if name in reading}
     for_fusing = {name: value for name, value in options.items() if name in fusing}
     # A mistake in these should not wait for the pass.
@@ -133,11 +132,6 @@ def fit(data: Any, formula: str, *, family: Any = "gaussian", **options: Any) ->
         summaries = summarize(data, formula, **for_reading)
     fitted = fuse(summaries, **for_fusing)
     return replace(fitted, stages=stages.records | dict(fitted.stages))
-
-
-def keywords(function: Callable[..., Any]) -> set[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name for each in parameters if each.default is not inspect.Parameter.empty}
 
 
 def load(path: storage.Path, *, storage_options: storage.Options = None) -> Summaries | Fit:

@@ -113,6 +113,13 @@ def test_a_bad_covariance_names_its_site(matrix, message):
         mtl.from_estimates(estimates, {"north": np.eye(2), "south": matrix})
 
 
+def test_a_site_cannot_count_twice(sites):
+    _, estimates, covariances = sites
+    batches = [{unit: estimates[unit] for unit in units} for units in ([0, 1], [1, 2])]
+    with pytest.raises(mtl.DataError, match="count twice"):
+        mtl.merge([mtl.from_estimates(batch, covariances) for batch in batches])
+
+
 def test_estimates_have_no_noise_to_give(sites):
     with pytest.raises(mtl.ModelError, match="Leave out sigma2"):
         mtl.fuse(mtl.from_estimates(*sites[1:]), sigma2=2.0)

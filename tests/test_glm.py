@@ -87,6 +87,8 @@ def test_every_spelling_of_a_binary_response(binary_fit):
     fit = mtl.fit(text, FORMULA, family="binomial")
     same(fit, binary_fit)
     assert "the response is 'yes'" in fit.summary()
+    with pytest.raises(mtl.DataError, match="holds 'No', and the fit knows 'no' and 'yes'"):
+        fit.with_units(text[:5].assign(unit=99, y="No"))
 
 
 def test_grouped_trials_equal_their_rows():

@@ -1,5 +1,6 @@
 """New units, held-out scores, tests between subgroups, and the choice of features."""
 
+import fitted
 import numpy as np
 import pandas as pd
 import pytest
@@ -131,3 +132,27 @@ def test_climate_predictions_against_a_regression_for_each_division(climate, fir
     summaries = mtl.summarize(train, f"tavg ~ {' + '.join(features)} + (1 | division)")
     fit = mtl.fuse(summaries, formula=mtl.heterogeneity(summaries).formula)
     assert np.mean((fit.predict(test) - test.tavg) ** 2) <= limit**2 * squares / len(test)
+
+
+def test_later_rows_of_known_units_do_not_upset_the_number_of_subgroups():
+    for seed in range(11, 15):
+        rows = fitted.draw(rows=40, seed=seed)
+        holdout = mtl.summarize(rows[1400:], fitted.FORMULA)
+        assert mtl.fit(rows[:1400], fitted.FORMULA, holdout=holdout).n_subgroups == 3
+
+
+def test_new_units_may_bring_text_ids_or_more_of_the_grid():
+    rows = fitted.draw()
+    fit = mtl.fit(rows[rows.unit < 44], fitted.FORMULA)
+    grown = fit.with_units(rows[rows.unit == 44].assign(unit="new"))
+    assert grown.units[-2:].tolist() == ["43", "new"]
+    np.testing.assert_allclose(
+        grown.predict(rows[rows.unit == 3]), fit.predict(rows[rows.unit == 3])
+    )
+    assert fit.donors("3").equals(fit.donors(3))
+
+    grid = fitted.grid()
+    fit = mtl.fit(grid.isel(lon=slice(6)), fitted.GRID_FORMULA).with_units(
+        grid.isel(lon=slice(6, 8))
+    )
+    assert fit.to_xarray().labels.count() == 47

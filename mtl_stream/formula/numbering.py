@@ -30,9 +30,9 @@ def _probe(
         if first > 0 and keys[stop - 1] == keys[first - 1]:
             # Sorted rows repeat their key, which vector instructions can check.
             same, last = True, keys[first - 1]
-            for place in range(np.uint64(first), np.uint64(stop)):
-                same &= keys[place] == last
-                out[place] = number
+            for each in range(np.uint64(first), np.uint64(stop)):
+                same &= keys[each] == last
+                out[each] = number
             if same:
                 continue
         for row in range(first, stop):

@@ -142,9 +142,9 @@ def solve(
     stages: Stages,
     *,
     labels: np.ndarray | None = None,
-    judge: Callable[[Solution], float] | None = None,
+    judge: Callable[[Solution], np.ndarray] | None = None,
 ) -> Solution:
-    """Fit the model. `judge` scores solutions in place of the criterion: lower is better."""
+    """Fit the model. `judge` gives a solution's deviance on each of some held-out units."""
     _check_noise(evidence, known)
     if labels is None:
         with stages.measure("fusion"):
@@ -154,21 +154,29 @@ def solve(
 
     with stages.measure("variance components"):
         sizes = sorted(found.groupings)
-        if judge is None:
-            scores = np.array([found.criterion[size] for size in sizes])
-        else:
-            scores = np.array(
-                [judge(settle(evidence, known, found.groupings[size])[0]) for size in sizes]
+        scores = np.array([found.criterion[size] for size in sizes])
+        chosen = int(scores.argmin())
+        if judge is not None:
+            deviances = np.array(
+                [judge(settle(evidence, known, found.groupings[s])[0]) for s in sizes]
             )
-        solution, unconverged = settle(evidence, known, found.groupings[sizes[scores.argmin()]])
+            chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
+            scores = deviances.sum(axis=1)
+        solution, unconverged = settle(evidence, known, found.groupings[sizes[chosen]])
     warn_unconverged(unconverged)
     return replace(
         solution,
         path=found.path or solution.path,
         sizes=np.array(sizes),
-        criterion=scores - scores.min(),
+        criterion=scores - scores[chosen],
         converged=not unconverged,
     )
+
+
+def _as_good_as_the_best(deviances: np.ndarray) -> np.ndarray:
+    """Tell which rows of (candidates, units) are within three standard errors of the lowest."""
+    gaps = deviances - deviances[deviances.sum(axis=1).argmin()]
+    return gaps.sum(axis=1) <= 3 * gaps.std(axis=1) * np.sqrt(gaps.shape[1])
 
 
 def warn_unconverged(iteration: str) -> None:

@@ -1,6 +1,6 @@
 """Fit a binomial, Poisson or mixed-family model, and place new units under one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream import storage
-from mtl_stream.errors import ModelError, suggest
+from mtl_stream.errors import ModelError, check_options, suggest
 from mtl_stream.families import FAMILIES
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.matching import find_units
@@ -59,7 +59,7 @@ def _first_pass(
     formula: str,
     family: Any,
     stages: Stages,
-    success: str | None = None,
+    outcomes: Sequence[str] = (),
     *,
     weights: str | None = None,
     where: str | None = None,
@@ -76,7 +76,7 @@ def _first_pass(
     source = open_source(data, storage_options=storage_options)
     with open_plan(scheduler, threads) as plan:
         passes = Passes(source, plan, request, codes, units, progress, stages)
-        first = passes.first(success)
+        first = passes.first(outcomes)
         if not first.n_units:
             raise no_rows(request, first.n_dropped)
         places = np.zeros(first.n_units, int) if units is None else find_units(units, first.units)
@@ -126,7 +126,7 @@ def fit_glm(
         "stages": stages.records,
         "family": _NAMES[present[0]] if isinstance(family, str) else "mixed",
         "unit_family": None if isinstance(family, str) else _NAMES[codes],
-        "success": passes.success,
+        "outcomes": passes.outcomes,
         "dispersion": {_NAMES[code]: float(dispersion[code]) for code in present},
         "n_passes": passes.count,
     }
@@ -140,9 +140,10 @@ def place_units(
     family = options.pop("family", fit.family)
     if fit.family == "mixed" and isinstance(family, str) and family == "mixed":
         raise ModelError("The fit has a family for each unit. Give family= for the new units.")
+    check_options(options, "with_units", _first_pass)
     dispersion = np.array([fit.dispersion.get(name, 1.0) for name in FAMILIES])
     solution = fit.solution
-    opened = _first_pass(data, fit.formula, family, Stages(), fit.success, **options)
+    opened = _first_pass(data, fit.formula, family, Stages(), fit.outcomes, **options)
     with opened as (passes, first, codes):
         state = Iteration(passes, first, partial(_moments, fit.design), codes, solution.basis)
         passes.fix(fit.design, first.units, codes)

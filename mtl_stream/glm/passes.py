@@ -47,7 +47,7 @@ class _Reader:
     family: np.ndarray  # (M,) codes, or (1,) for all units
     units: pd.Index | None  # those that `family` and the beliefs go with
     design: Design | None = None  # known after the first pass
-    success: str | None = None
+    outcomes: Sequence[str] = ()
 
     def filtered(self, blocks: Iterator[Block]) -> Iterator[tuple[Block, int]]:
         """Yield the rows that pass the filter, and how many it could not decide."""
@@ -62,7 +62,7 @@ class _Reader:
         finder = None if self.units is None else UnitFinder(self.units)
         binomial = bool((self.family == kernels.BINOMIAL).all())
         for block, dropped in self.filtered(blocks):
-            response = read_response(formula, weights, self.success, block, binomial)
+            response = read_response(formula, weights, self.outcomes, block, binomial)
             usable, places = response.usable, np.zeros(len(response.y), np.int32)
             if finder is not None:
                 places = finder([block[name] for name in formula.units])
@@ -109,7 +109,7 @@ class _Job:
     probes: Sequence[Alternatives] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Sums:
     summaries: Summaries
     logliks: list[np.ndarray]  # (n,) for each probe
@@ -164,6 +164,18 @@ def _add(parts: list[_Sums]) -> _Sums:
     )
 
 
+def _read_numbers(reader: _Reader, job: _Job, number: int, blocks: Iterator[Block]) -> _Sums | None:
+    """As `_read`, but None for a text response. A cluster would log an exception as a failure."""
+    try:
+        return _read(reader, job, number, blocks)
+    except TextResponseError:
+        return None
+
+
+def _add_numbers(parts: list[_Sums | None]) -> _Sums | None:
+    return None if None in parts else _add([part for part in parts if part])
+
+
 def _levels(reader: _Reader, _: int, blocks: Iterator[Block]) -> set[str]:
     formula, found = parse_formula(reader.request.formula), set()
     for block, _undecided in reader.filtered(blocks):
@@ -196,9 +208,9 @@ class Passes:
         self.count, self.has_proportions = 0, False
 
     @property
-    def success(self) -> str | None:
-        """The level of a text response that counts as 1."""
-        return self._reader.success
+    def outcomes(self) -> Sequence[str]:
+        """The levels of a text response that count as 0 and 1."""
+        return self._reader.outcomes
 
     def _run(self, task: Callable[..., Any], reduce: Callable[..., Any], *arguments: Any) -> Any:
         request, source = self._reader.request, self._source
@@ -211,16 +223,14 @@ class Passes:
         self.count += 1
         return result
 
-    def first(self, success: str | None = None) -> Summaries:
+    def first(self, outcomes: Sequence[str] = ()) -> Summaries:
         """Linearise each row at its own response. This finds the units and the categories."""
-        self._reader = replace(self._reader, success=success)
+        self._reader = replace(self._reader, outcomes=outcomes)
         adjustments = np.tile([0.0, 0.0, 1.0], (len(self._reader.family), 1))
-        try:
-            sums = self._run(_read, _add, _Job(adjustments))
+        if sums := self._run(_read_numbers, _add_numbers, _Job(adjustments)):
             self.has_proportions = sums.proportions
             return sums.summaries
-        except TextResponseError:
-            levels = sorted(self._run(_levels, _unite), key=str.casefold)
+        levels = sorted(self._run(_levels, _unite), key=str.casefold)
         if len(levels) != 2:
             name = parse_formula(self._reader.request.formula).response.text
             raise DataError(
@@ -228,7 +238,7 @@ class Passes:
                 f"{', '.join(map(repr, levels[:4]))}{', ...' * (len(levels) > 4)}. Name the one "
                 f"that counts, as in I({name} == {levels[-1]!r})."
             )
-        return self.first(levels[1])
+        return self.first(levels)
 
     def fix(self, design: Design, units: pd.Index, family: np.ndarray) -> None:
         """Say which columns and units the beliefs of later passes are about."""

@@ -1,5 +1,6 @@
 """Read the response of a block, and check it against each row's family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,12 +66,21 @@ def text_levels(formula: Formula, block: Block) -> set[str]:
 
 
 def read_response(
-    formula: Formula, weights: str | None, success: str | None, block: Block, binomial: bool
+    formula: Formula, weights: str | None, outcomes: Sequence[str], block: Block, binomial: bool
 ) -> Response:
-    """Return the response of `block`. `success` is the level of a text response that counts 1."""
+    """Return the response of `block`. `outcomes` are the levels of a text one, for 0 and 1."""
     column = evaluate(formula.response, block)
-    if success is not None and isinstance(column, Coded):
-        y = np.append([label(value) == success for value in column.values], np.nan)[column.codes]
+    if outcomes and isinstance(column, Coded):
+        numbers_of = dict(zip(outcomes, (0.0, 1.0), strict=True))
+        y = np.array([*(numbers_of.get(label(value), -1) for value in column.values), np.nan])[
+            column.codes
+        ]
+        if (y < 0).any():
+            strange = column.values[column.codes[np.argmax(y < 0)]]
+            raise DataError(
+                f"The response {formula.response.name} holds {strange!r}, "
+                f"and the fit knows {outcomes[0]!r} and {outcomes[1]!r}. Spell it as one of them."
+            )
     else:
         try:
             y = np.asarray(numbers(column, formula.response), np.float64)

@@ -4,8 +4,7 @@ import warnings
 from dataclasses import fields
 from typing import Any
 
-from mtl_stream.api import keywords
-from mtl_stream.errors import MtlError, suggest
+from mtl_stream.errors import MtlError, keywords, suggest
 from mtl_stream.fusion.solve import Options
 from mtl_stream.ipd.child import Job
 from mtl_stream.ipd.comparison import Comparison

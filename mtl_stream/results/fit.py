@@ -1,6 +1,6 @@
 """The result of a fit, in the user's terms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream import storage
-from mtl_stream.errors import DataError, suggest
+from mtl_stream.errors import DataError, check_options, suggest
 from mtl_stream.formula.design import Design
+from mtl_stream.formula.matching import find_units
 from mtl_stream.fusion.solution import Solution
 from mtl_stream.fusion.solve import Options
 from mtl_stream.mixed.gls import dense
@@ -36,7 +37,7 @@ class Fit:
     chosen_by: str  # what set the number of subgroups: "criterion", "holdout", "limit" or "user"
     family: str = "gaussian"
     unit_family: np.ndarray | None = None  # (M,) names, where `family` is "mixed"
-    success: str | None = None  # the level of a binomial text response that counts as 1
+    outcomes: Sequence[str] = ()  # the levels of a binomial text response that are 0 and 1
     dispersion: Mapping[str, float] = field(default_factory=dict)  # by family, unless Gaussian
     estimates: bool = False  # fused from sites' estimates, which `count` then counts
     n_passes: int = 1  # over the rows
@@ -195,9 +196,9 @@ class Fit:
 
     def locate(self, unit: Any) -> int:
         """Return the position of one unit among `units`."""
-        if unit not in self.units or not isinstance(
-            place := self.units.get_loc(unit), int | np.integer
-        ):
+        ids = unit if isinstance(unit, tuple) else (unit,)
+        wanted = pd.MultiIndex.from_tuples([ids])
+        if len(ids) != self.units.nlevels or (place := find_units(self.units, wanted)[0]) < 0:
             hint = suggest(str(unit), map(str, self.units[:10_000]))
             raise DataError(f"The fit has no unit {unit!r}. {hint}")
         return int(place)
@@ -227,6 +228,8 @@ class Fit:
 
         `options` go to `summarize`.
         """
+        if self.estimates and not (isinstance(data, Summaries) and data.estimates):
+            raise DataError("This fit is of estimates. Give it new sites through from_estimates.")
         if self.family == "gaussian":
             return transfer.with_units(self, *transfer.place_units(self, data, options))
         from mtl_stream.glm.models import place_units
@@ -247,6 +250,7 @@ class Fit:
         """
         from mtl_stream.results.predict import predict
 
+        check_options(options, "predict", predict)
         return predict(self, data, **options)
 
     def summary(self, *, clustered: bool = False) -> text.Summary:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def check_level(level: float) -> None:
-    if not 0 < level < 1:
+    if isinstance(level, str) or not 0 < level < 1:
         raise ModelError(f"An interval's level lies between 0 and 1, such as 0.95, not {level!r}.")
 
 

@@ -67,12 +67,14 @@ def findings(fit: "Fit") -> list[str]:
                 f"{sure:,} of {fit.n_units:,} units are placed with probability 0.9 or more."
             )
     others = fit.selection.drop(fit.n_subgroups)
-    if len(others):
-        by = "the held-out deviance" if fit.chosen_by == "holdout" else "the criterion"
+    if fit.chosen_by == "holdout":
+        notes.append("No other number of subgroups predicts the held-out rows clearly better.")
+    elif len(others):
         verdict = "a close call" if others.min() < _CLOSE_CALL else "a clear margin"
         runner_up = "no subgroups" if others.idxmin() == 1 else f"{others.idxmin()} subgroups"
         notes.append(
-            f"The runner-up, {runner_up}, is {others.min():,.1f} behind in {by}: {verdict}."
+            f"The runner-up, {runner_up}, is {others.min():,.1f} behind in the criterion: "
+            f"{verdict}."
         )
     if fit.chosen_by == "limit":
         notes.append("The search stopped at max_subgroups, and more may fit better.")
@@ -81,8 +83,8 @@ def findings(fit: "Fit") -> list[str]:
             "Units scatter around their subgroup with heavy tails "
             f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
         )
-    if fit.success is not None:
-        notes.append(f"The model is for the chance that the response is {fit.success!r}.")
+    if fit.outcomes:
+        notes.append(f"The model is for the chance that the response is {fit.outcomes[1]!r}.")
     for family, dispersion in fit.dispersion.items():
         if family != "gaussian" and dispersion > 1:
             notes.append(

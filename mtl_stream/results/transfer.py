@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.errors import DataError, ModelError
+from mtl_stream.errors import DataError, ModelError, check_options
 from mtl_stream.formula.matching import find_units
 from mtl_stream.fusion.solution import Solution, Units
 from mtl_stream.mixed.forms import Forms, build_forms
 from mtl_stream.mixed.gls import dense
 from mtl_stream.mixed.scoring import predictive_score
 from mtl_stream.summaries.aligned import aligned_moments
+from mtl_stream.summaries.combine import unite
+from mtl_stream.summaries.merge import unite_grids
 from mtl_stream.summaries.summaries import Summaries
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ def _summaries(fit: "Fit", data: Any, options: dict[str, Any]) -> Summaries:
         return data
     from mtl_stream.streaming.summarize import summarize
 
+    check_options(options, "Reading other rows", summarize)
     options = {"weights": fit.design.weights} | options
     return summarize(data, fit.formula, **options)
 
@@ -48,12 +51,15 @@ def with_units(
         field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
         for field in fields(Units)
     }
+    units, places = unite([fit.units, summaries.units])
     # The new units took no part in the estimates, so they lend nothing.
     joined["information"][fit.n_units :] = 0.0
     return replace(
         fit,
         solution=replace(fit.solution, units=Units(**joined)),
-        units=fit.units.append(summaries.units),
+        units=units[np.concatenate(places)],
+        grid=unite_grids([fit.grid, summaries.grid]),
+        n_dropped=fit.n_dropped + summaries.n_dropped,
         count=np.append(fit.count, summaries.count),
         unit_family=None if families is None else np.r_[fit.unit_family, families],
     )
@@ -69,8 +75,8 @@ def donors(fit: "Fit", place: int) -> pd.Series:
     return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
 
 
-def held_out(solution: Solution, places: np.ndarray, forms: Forms) -> tuple[float, float]:
-    """Return the log density and the squared error of other rows, in working coordinates.
+def held_out(solution: Solution, places: np.ndarray, forms: Forms) -> tuple[np.ndarray, float]:
+    """Return each unit's log density, and the squared error of other rows, in working coordinates.
 
     `places` (m,) is the position of each of their units in the fit, or -1 for a new unit.
     """
@@ -96,7 +102,7 @@ def score(fit: "Fit", data: Any, options: dict[str, Any]) -> pd.Series:
     return pd.Series(
         {
             "rmse": np.sqrt(squares / moments.weight.sum()) / basis.y_scale,
-            "log_density": (density + moments.log_weight / 2) / forms.n_rows
+            "log_density": (density.sum() + moments.log_weight / 2) / forms.n_rows
             + np.log(basis.y_scale),
         }
     )

@@ -44,8 +44,11 @@ def digest(summaries: Summaries) -> str:
     return hashed.hexdigest()[:32]
 
 
-def _unite_grids(parts: Sequence[Summaries]) -> Mapping[str, np.ndarray] | None:
-    grids = [part.grid for part in parts if part.grid is not None]
+def unite_grids(
+    parts: Sequence[Mapping[str, np.ndarray] | None],
+) -> Mapping[str, np.ndarray] | None:
+    """Return the grid that holds all of `parts`, if they are grids of the same dimensions."""
+    grids = [part for part in parts if part is not None]
     if len(grids) < len(parts) or len({frozenset(grid) for grid in grids}) > 1:
         return None
     return {
@@ -104,4 +107,9 @@ def merge(
         raise DataError("There is nothing to merge: the list of summaries is empty.")
     _refuse_mismatch(parts)
     digests = tuple(token for part in parts for token in part.digests)
-    return replace(combine(parts), grid=_unite_grids(parts), digests=digests)
+    merged = combine(parts)
+    if merged.estimates and merged.n_units < sum(part.n_units for part in parts):
+        raise DataError(
+            "A site has estimates in two of the summaries, and would count twice. Keep one."
+        )
+    return replace(merged, grid=unite_grids([part.grid for part in parts]), digests=digests)
