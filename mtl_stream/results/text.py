@@ -44,7 +44,7 @@ def findings(fit: "Fit") -> list[str]:
     notes = []
     if fit.n_subgroups > 1:
         distances = fit.separation.to_numpy() + np.diag(np.full(fit.n_subgroups, np.inf))
-        one, other = np.unravel_index(distances.argmin(), distances.shape)
+        one, other = sorted(np.unravel_index(distances.argmin(), distances.shape))
         touching = int(np.count_nonzero(distances.min(axis=1) < _DISTINCT))
         closest = (
             f"The closest, {one} and {other}, are {distances.min():.1f} standard deviations apart."
