@@ -329,7 +329,7 @@ def encode_index(index: pd.Index, dim: str) -> dict[str, "xr.Variable"]:
     import xarray as xr
 
     several = isinstance(index, pd.MultiIndex)
-    coords = {}
+    coords: dict[str, xr.Variable] = {}
     for place, name in enumerate(index.names):
         level, attrs = index.get_level_values(place), {"column": name}
         if (zone := getattr(level, "tz", None)) is not None:
