@@ -76,7 +76,7 @@ def reml(options):
         climate = read_nclimdiv(options.climate).query("year <= 2016")
         fixed = "tavg ~ summer + fall + winter + pdsi + phdi + pcpn + zndx"
         climate = climate.astype(dict.fromkeys(["summer", "fall", "winter"], float))
-        cases["nClimDiv"] = (climate, fixed, "pcpn + zndx", "division")
+        cases = {"nClimDiv": (climate, fixed, "pcpn + zndx", "division")} | cases
     rows = []
     for name, (data, fixed, slopes, unit) in cases.items():
         formula = f"{fixed} + ({slopes} | {unit})"

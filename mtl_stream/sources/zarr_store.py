@@ -4,6 +4,7 @@ import base64
 import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,7 @@ class _ChunkReader:
     def __init__(self, variable: ZarrVariable, care: Care) -> None:
         self._variable, self._care = variable, care
         self._cover: Region | None = None
+        self._last: Region | None = None  # one that is asked for again is then kept
         self._values = np.empty(0)
         self._dtype = variable.array.dtype
         self._chunk = np.empty(variable.chunks if variable.plain else 0, self._dtype)
@@ -83,6 +85,15 @@ class _ChunkReader:
 
     def __call__(self, region: Region) -> np.ndarray:
         variable, cover = self._variable, self._cover
+        if variable.plain is not None and len(region) == 1 and region != self._last:
+            self._last = region
+            # The usual case, one chunk of a column, skips the general bookkeeping.
+            (span,), (size,) = region, variable.chunks
+            if not span.start % size and span.stop == min(span.start + size, variable.shape[0]):
+                key, self._cover, cover = variable.key((span.start // size,)), None, None
+                with suppress(Exception):  # the general path meets the fault again, and names it
+                    chunk = variable.plain.read(variable.place, key, self._chunk, self._scratch)
+                    return chunk[: span.stop - span.start]
         if cover is None or any(
             span.start < held.start or span.stop > held.stop
             for span, held in zip(region, cover, strict=True)

@@ -16,7 +16,7 @@ from awscrt.checksums import crc32c
 
 from mtl_stream.sources.location import Location
 
-MAX_CHUNK_ROWS = 1 << 18
+MAX_CHUNK_ROWS = 1 << 17
 _MIN_CHUNK_ROWS = 1 << 15
 _BYTES_ACROSS = 48 << 20  # one chunk of every column, which is what a reading thread holds
 
@@ -25,10 +25,10 @@ _LZ4 = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
 
 def chunk_rows(n_columns: int, n_rows: int | None) -> int:
-    """Return the rows in a chunk: as many as memory allows, since each chunk costs Python time.
+    """Return the rows in a chunk: enough to outweigh its Python time, and few for the cache.
 
-    >>> chunk_rows(9, None), chunk_rows(33, None), chunk_rows(9, 600_000)
-    (262144, 190650, 150000)
+    >>> chunk_rows(9, None), chunk_rows(99, None), chunk_rows(9, 600_000)
+    (131072, 63550, 75000)
     """
     rows = min(MAX_CHUNK_ROWS, max(_MIN_CHUNK_ROWS, _BYTES_ACROSS // (8 * n_columns)))
     if n_rows is None or n_rows <= rows:
