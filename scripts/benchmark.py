@@ -32,7 +32,8 @@ def summarize(options):
         row = {"case": label}
         for record in records:
             ratio = f" ({record['speedup']:.1f}x)" if "speedup" in record else ""
-            row[record["contender"]] = f"{record['million_rows_per_second']:.0f}{ratio}"
+            rate = f"{record['million_rows_per_second']:.0f}"
+            row[record["contender"]] = ("under 1" if rate == "0" else rate) + ratio
         rows.append(row | {"peak from the store": f"{records[0]['peak_mb']:.0f} MB"})
     return rows
 
