@@ -21,8 +21,7 @@ def _beside_truth(fit: Fit, truth: Simulation) -> tuple[pd.DataFrame, int]:
 
     overlap = pd.crosstab(fit.labels, truth.labels).reindex(fit.subgroups, fill_value=0).to_numpy()
     table = fit.coef_table()
-    beta = truth.beta.reindex(fit.beta.index, fill_value=0.0)  # the true intercept is zero
-    table["truth"] = np.append(beta, truth.alpha.iloc[overlap.argmax(axis=1)])
+    table["truth"] = np.append(truth.beta, truth.alpha.iloc[overlap.argmax(axis=1)])
     table["subgroup"] = table["subgroup"].astype(object).fillna("all")
     shown = table.set_index(["subgroup", "term"])[["truth", "estimate", "ci_low", "ci_high"]]
     return shown, int(overlap[linear_sum_assignment(overlap, maximize=True)].sum())

@@ -1,14 +1,9 @@
 """Write the parts of a formula back as text."""
 
-import re
 from collections.abc import Sequence
 
-from mtl_stream.formula.syntax import Node
+from mtl_stream.formula.syntax import Node, quote
 from mtl_stream.formula.terms import Term
-
-
-def quote(column: str) -> str:
-    return column if re.fullmatch(r"[A-Za-z]\w*", column) else f"`{column}`"
 
 
 def spell(

@@ -101,7 +101,9 @@ class _Point:
         own_error = restricted * gls.inverse.reshape(len(fitted), -1).T
         total = np.zeros((q, q))
         for block in self.forms.blocks():
-            shares, precision = membership[:, block], weighted.precision[:, :, block]
+            # With one subgroup, one unit's shares stand for all and broadcast.
+            shares = membership[:, block] if len(fitted) > 1 else np.ones((1, 1))
+            precision = weighted.precision[:, :, block]
             mean = (fitted.reshape(len(fitted), -1).T @ shares).reshape(q, mix.shape[1], -1)
             scores = mix.T @ weighted.units[:, q:, block]
             scores -= np.einsum("abm,bjm->ajm", precision, mean)

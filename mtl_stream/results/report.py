@@ -94,8 +94,7 @@ def _p_value(value: float) -> str:
 
 def _model(fit: "Fit") -> _Markup:
     family = "" if fit.family == "gaussian" else f", family {fit.family}"
-    basis = "estimates from" if fit.estimates else "rows in"
-    counts = f"{fit.n_rows:,} {basis} {fit.n_units:,} units{family}"
+    counts = text.size(fit) + family
     dropped = f"; {fit.n_dropped:,} more were dropped" if fit.n_dropped else ""
     return _tag("p", _tag("code", fit.formula), _Markup("<br>"), counts, dropped, class_="model")
 
@@ -157,7 +156,7 @@ def _details(fit: "Fit") -> list[_Markup]:
         facts.append(("Lambdas that converged", f"{path.converged.sum()} of {len(path.lam)}"))
     if np.isfinite(fit.loglik):
         facts.append(("Log-likelihood", f"{fit.loglik:,.2f}"))
-    if (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion:
+    if text.has_noise(fit):
         facts.append(("Standard deviation of the noise", _number(np.sqrt(fit.sigma2))))
     for term, deviation in zip(fit.psi, deviations, strict=True):
         facts.append((f"Standard deviation of {term} within subgroups", _number(deviation)))

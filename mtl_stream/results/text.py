@@ -101,13 +101,23 @@ def findings(fit: "Fit") -> list[str]:
     return notes
 
 
+def size(fit: "Fit") -> str:
+    return (
+        f"{fit.n_rows:,} {'estimates from' if fit.estimates else 'rows in'} {fit.n_units:,} units"
+    )
+
+
+def has_noise(fit: "Fit") -> bool:
+    """Tell whether sigma2 is a variance of the response."""
+    return (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion
+
+
 def headline(fit: "Fit") -> str:
     dropped = f" ({fit.n_dropped:,} more were dropped)" if fit.n_dropped else ""
-    basis = "estimates from" if fit.estimates else "rows in"
     family = "" if fit.family == "gaussian" else f", family {fit.family}"
     return (
         f"Fit of {fit.formula}{family}\n"
-        f"  {fit.n_rows:,} {basis} {fit.n_units:,} units{dropped}\n"
+        f"  {size(fit)}{dropped}\n"
         f"  {answer(fit)}{'' if fit.converged else ' It did not converge.'}"
     )
 
@@ -128,7 +138,7 @@ def summary(fit: "Fit", clustered: bool) -> Summary:
     lines += ["", "Coefficients, with 95% intervals" + ", clustered by unit" * clustered]
     lines += [table.to_string(float_format=number, formatters=formats), ""]
     lines += [f"Standard deviation of units around their subgroup: {spread}"]
-    if (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion:
+    if has_noise(fit):
         lines += [f"Standard deviation of the noise: {np.sqrt(fit.sigma2):.4g}"]
     if np.isfinite(fit.loglik):
         lines += [f"Log-likelihood: {fit.loglik:,.2f}"]

@@ -9,6 +9,8 @@ import pandas as pd
 
 from mtl_stream.errors import DataError, suggest
 from mtl_stream.formula.features import INTERCEPT
+from mtl_stream.formula.spelling import spell
+from mtl_stream.formula.syntax import parse, quote
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest
 from mtl_stream.summaries.summaries import Summaries
@@ -83,18 +85,11 @@ def from_estimates(
 
 
 def _formula(names: list[str], inside: list[str], units: pd.Index) -> str:
-    if odd := [
-        name for name in [*names, *map(str, units.names)] if "`" in name or name == "estimate"
-    ]:
-        raise DataError(f"A term or the site's id cannot be named {odd[0]!r}. Rename it.")
-
-    def side(chosen: list[str]) -> str:
-        quoted = [f"`{name}`" for name in chosen if name != INTERCEPT]
-        return " + ".join(["1" if INTERCEPT in chosen else "0", *quoted])
-
-    outside = [name for name in names if name not in inside or name == INTERCEPT]
-    bar = side([name for name in names if name in inside])
-    return f"estimate ~ {side(outside)} + ({bar} | {':'.join(f'`{name}`' for name in units.names)})"
+    if "estimate" in (*names, *units.names):
+        raise DataError("A term or the site's id cannot be named 'estimate'. Rename it.")
+    terms = {name: () if name == INTERCEPT else (parse(quote(name)),) for name in names}
+    sides = ([terms[name] for name in names if (name in inside) == side] for side in (False, True))
+    return spell("estimate", next(sides), next(sides), [str(name) for name in units.names])
 
 
 def _chosen(heterogeneous: Sequence[Any], names: list[str]) -> list[str]:
