@@ -70,8 +70,7 @@ def fuse(
             "fit(data, formula), and for saved summaries call load(path) first."
         )
     options = Options(penalty, method, n_subgroups, max_subgroups, min_subgroup_size, lam)
-    if labels is not None and (n_subgroups or lam is not None or holdout is not None):
-        raise ModelError("labels fixes the subgroups. Leave out n_subgroups, lam and holdout.")
+    options.check_labels(labels, holdout)
     if summaries.estimates:
         if sigma2 not in (None, 1):
             raise ModelError("The sites' covariances hold their noise already. Leave out sigma2.")

@@ -62,6 +62,14 @@ def test_a_feature_that_the_labels_explain_is_named():
         mtl.fit(DATA.assign(x2=DATA.unit % 2), FORMULA, labels=CASE.labels)
 
 
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_labels_do_not_go_with_a_number_of_subgroups(family):
+    with pytest.raises(mtl.ModelError, match="labels fixes the subgroups"):
+        mtl.fit(
+            DATA.assign(y=DATA.y > 3), FORMULA, family=family, labels=CASE.labels, n_subgroups=1
+        )
+
+
 def test_rows_given_to_fuse_are_sent_to_fit():
     with pytest.raises(mtl.MtlError, match="For rows call fit"):
         mtl.fuse(DATA)

@@ -50,6 +50,11 @@ class Options:
         if self.lam is not None and self.n_subgroups is not None:
             raise ModelError("lam and n_subgroups each fix the number of subgroups. Give one.")
 
+    def check_labels(self, labels: object, holdout: object = None) -> None:
+        """Refuse `labels` beside another option that sets the number of subgroups."""
+        if labels is not None and (self.n_subgroups or self.lam is not None or holdout is not None):
+            raise ModelError("labels fixes the subgroups. Leave out n_subgroups, lam and holdout.")
+
     def chosen_by(self, n_subgroups: int) -> str:
         """Say what set the number of subgroups that a search ended with."""
         if self.n_subgroups or self.lam is not None:

@@ -105,6 +105,7 @@ def fit_glm(
     for name, value in (reading | given).items():
         if name in ("checkpoint", "holdout", "sigma2") and value is not None:
             raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
+    options.check_labels(given.get("labels"))
     reading, stages = {name: reading[name] for name in reading.keys() - {"checkpoint"}}, Stages()
     with _first_pass(data, formula, family, stages, **reading) as (passes, first, codes):
         design = Design(formula, first.levels, reading.get("weights"))
