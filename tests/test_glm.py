@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from lme4_names import by_lme4_name
 from scipy.special import expit, logsumexp
 from scipy.stats import binom, poisson
 from sklearn.metrics import adjusted_rand_score
@@ -28,10 +29,7 @@ def test_one_subgroup_equals_glmer(public_data, lme4_rows, number):
     reference = json.loads((public_data / "lme4_reference.json").read_text())[number]
     rows = lme4_rows(reference["file"])
     fit = mtl.fit(rows, reference["formula"], family=reference["family"], n_subgroups=1)
-    table = fit.coef_table()
-    table.index = table.term.str.replace(r"[][]", "", regex=True).replace(
-        "Intercept", "(Intercept)"
-    )
+    table = by_lme4_name(fit)
     errors = pd.Series(reference["se"])
     assert set(table.index) == set(errors.index)
     assert ((table.estimate - pd.Series(reference["coef"])) / errors).abs().max() < 0.1

@@ -8,6 +8,7 @@ import pytest
 from dense import FORMULA, PSI, RAGGED, make_case
 from hypothesis import given
 from hypothesis import strategies as st
+from lme4_names import by_lme4_name
 from scipy.optimize import minimize
 
 import mtl_stream as mtl
@@ -105,10 +106,7 @@ def test_one_subgroup_equals_lme4(public_data, lme4_rows, number):
     reference = json.loads((public_data / "lme4_reference.json").read_text())[number]
     rows = lme4_rows(reference["file"])
     fit = mtl.fit(rows, reference["formula"], weights=reference["weights"], n_subgroups=1)
-    table = fit.coef_table()
-    table.index = table.term.str.replace(r"[][]", "", regex=True).replace(
-        "Intercept", "(Intercept)"
-    )
+    table = by_lme4_name(fit)
     errors = pd.Series(reference["se"])
     assert set(table.index) == set(errors.index)
     assert ((table.estimate - pd.Series(reference["coef"])) / errors).abs().max() < 0.01

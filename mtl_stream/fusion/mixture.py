@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import digamma, gammaln
 
 from mtl_stream.fusion.mixture_kernel import sweep
+from mtl_stream.mixed.basis import block_diagonal
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import MAX_ITERATIONS, Minimum, factor_metric, minimise
 from mtl_stream.mixed.reml import Known
@@ -120,11 +121,7 @@ class Likelihood:
             blocks.append(factor_metric(mixture.factor, self.mean_precision, forms.n_units))
         scalars = [1 / forms.n_rows] * (self.known.sigma2 is None)
         blocks.append(np.diag(scalars + [2 / (q * forms.n_units)] * bool(mixture.tail)))
-        metric, first = np.zeros((len(self.gradient),) * 2), 0
-        for block in blocks:
-            metric[first : first + len(block), first : first + len(block)] = block
-            first += len(block)
-        return metric
+        return block_diagonal(blocks)
 
 
 def posterior(forms: Forms, mixture: Mixture) -> Posterior:

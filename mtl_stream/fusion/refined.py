@@ -45,14 +45,14 @@ def refine(
         whole.improve()
         whole.try_other_tails()
 
-    def restored(mixture: Mixture) -> Grouping:
-        return Grouping(mixture=replace(mixture, beta=change[:-1] @ np.append(mixture.beta, -1)))
-
     scores = {size: first.criterion(fitted) for size, fitted in first.found.items()}
     along_path = [scores.get(step.n_subgroups, np.nan) for step in path.steps]
     allowed = {size: fit for size, fit in whole.found.items() if size >= whole.limits.fewest}
     return Candidates(
-        {size: restored(fitted.mixture) for size, fitted in allowed.items()},
+        {
+            size: Grouping(mixture=_restored(fitted.mixture, change))
+            for size, fitted in allowed.items()
+        },
         {size: whole.criterion(fitted) for size, fitted in allowed.items()},
         Path.of(path.steps, along_path, *path.steps[0].theta.shape),
     )
@@ -63,9 +63,8 @@ def polish(forms: Forms, known: Known, mixture: Mixture) -> Grouping:
     change = _unsettled(forms)
     start = replace(mixture, beta=mixture.beta @ change[:-1, :-1])
     found = maximise(forms.substitute(change), known, start, tolerance=EXACT * forms.n_units)
-    mixture = found.point.mixture
     return Grouping(
-        mixture=replace(mixture, beta=change[:-1] @ np.append(mixture.beta, -1)),
+        mixture=_restored(found.point.mixture, change),
         unconverged="" if found.converged else "The mixture of subgroups",
     )
 
@@ -111,3 +110,8 @@ def _unsettled(forms: Forms) -> np.ndarray:
     """
     held, free = forms.within_beta(0.8)
     return np.block([[free, -held[:, None]], [np.zeros((1, free.shape[1])), np.ones((1, 1))]])
+
+
+def _restored(mixture: Mixture, change: np.ndarray) -> Mixture:
+    """Return a mixture that was fitted after `change` with the whole of its beta."""
+    return replace(mixture, beta=change[:-1] @ np.append(mixture.beta, -1))

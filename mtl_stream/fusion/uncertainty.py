@@ -3,7 +3,7 @@
 import numpy as np
 
 from mtl_stream.fusion.mixture import Mixture, Posterior
-from mtl_stream.mixed.basis import square_root
+from mtl_stream.mixed.basis import block_diagonal, square_root
 from mtl_stream.mixed.forms import Forms, Weighted
 from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.reml import Known
@@ -32,10 +32,7 @@ def label_covariance(forms: Forms, known: Known, mixture: Mixture, found: Poster
         np.linalg.pinv(shares, hermitian=True, rtol=1e-12),
         inefficiency * _variance_covariance(forms, known, weighted),
     ]
-    root, first = np.zeros((sum(map(len, blocks)),) * 2), 0
-    for block in blocks:
-        root[first : first + len(block), first : first + len(block)] = square_root(block)
-        first += len(block)
+    root = block_diagonal([square_root(block) for block in blocks])
 
     missing = np.zeros_like(root)
     step = max(64, (1 << 17) // len(root))

@@ -77,6 +77,15 @@ def square_root(matrix: np.ndarray) -> np.ndarray:
     return (vectors * np.sqrt(np.maximum(values, 0.0))) @ vectors.T
 
 
+def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
+    """Return the matrix with these square blocks on its diagonal."""
+    matrix, first = np.zeros((sum(map(len, blocks)),) * 2), 0
+    for block in blocks:
+        matrix[first : first + len(block), first : first + len(block)] = block
+        first += len(block)
+    return matrix
+
+
 def whitening(gram: np.ndarray, size: np.ndarray, names: list[str]) -> np.ndarray:
     """Return the upper triangular T (k, k) with T' gram T = I, or name the collinear columns.
 
