@@ -3,15 +3,16 @@
 import subprocess
 import warnings
 
+import checkout  # noqa: F401
 import numpy as np
-import study_glm
-from scenarios import Scenario, draw
 from sklearn.metrics import adjusted_rand_score
 from study_default import gmm_sweep
 from timing import best_of, fresh, seconds
 
 import mtl_stream as mtl
 from mtl_stream.datasets import read_nclimdiv
+from tests.support import glm_scenarios
+from tests.support.scenarios import Scenario, draw
 
 _R = """
 suppressMessages(library(lme4))
@@ -108,7 +109,9 @@ def glm(options):
     """A logistic model with a random intercept and slope, on 500,000 rows in 1,000 units."""
     import gpboost
 
-    data = study_glm.draw(study_glm.Scenario(("binomial",), 1000, 500, 1, -1.0, psi=0.3), 0).data
+    data = glm_scenarios.draw(
+        glm_scenarios.Scenario(("binomial",), 1000, 500, 1, -1.0, psi=0.3), 0
+    ).data
     formula = "y ~ x1 + x2 + z + (1 + z | unit)"
     ours, fit = best_of(lambda: mtl.fit(data, formula, family="binomial", n_subgroups=1))
     searched, _ = best_of(lambda: mtl.fit(data, formula, family="binomial"))
@@ -143,10 +146,10 @@ def large_glm(options):
     """A default logistic fit of 50 million rows in 1,000 units and 3 subgroups, from Zarr."""
     folder, scenario = (
         options.folder / "binary",
-        study_glm.Scenario(("binomial",), 1000, 50_000, 3, -1.0),
+        glm_scenarios.Scenario(("binomial",), 1000, 50_000, 3, -1.0),
     )
-    store = mtl.convert(study_glm.draw(scenario, 0).data, folder, overwrite=True)
-    (elapsed, sizes, passes), peak = fresh(_fit_store, store, study_glm.FORMULA, "binomial")
+    store = mtl.convert(glm_scenarios.draw(scenario, 0).data, folder, overwrite=True)
+    (elapsed, sizes, passes), peak = fresh(_fit_store, store, glm_scenarios.FORMULA, "binomial")
     row = {
         "rows": "50,000,000",
         "time": seconds(elapsed),

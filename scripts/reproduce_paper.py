@@ -32,7 +32,8 @@ def study(page: Page, cases: list[int], n_draws: int) -> None:
     # The matrices are tiny, so further threads only wait for each other.
     with threadpool_limits(1):
         results = pd.concat(study_case(case, n_draws, page.folder) for case in cases)
-    page.table("recovery", paper_results.recovery_table(results, IN_TABLE_2))
+    if published := [case for case in cases if case in IN_TABLE_2]:
+        page.table("recovery", paper_results.recovery_table(results, published))
     page.table("perfect", paper_results.perfect_table(results))
     if others := [case for case in cases if case not in IN_TABLE_2]:
         page.table("other cases", paper_results.recovery_table(results, others))
@@ -75,15 +76,18 @@ def main() -> None:
     mode.add_argument("--quick", action="store_true", help="5 draws of Cases 1, 7 and 9")
     mode.add_argument("--docs", action="store_true", help="update docs/paper.md")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--cases", nargs="+", type=int, choices=list(CASES), help="of Table 1")
+    parser.add_argument("--draws", type=int, help="of each case; 100 unless --quick")
     parser.add_argument(
         "--climate", type=Path, help="folder of nClimDiv, with the centroids in divisions.csv"
     )
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    page, cases = Page(args.folder, args.docs), IN_TABLE_2 if args.quick else list(CASES)
+    page = Page(args.folder, args.docs)
+    cases = sorted(args.cases or (IN_TABLE_2 if args.quick else CASES))
 
     if "study" in args.only:
-        study(page, cases, 5 if args.quick else 100)
+        study(page, cases, args.draws or (5 if args.quick else 100))
     if "paths" in args.only:
         page.figure("paper_paths", paper_results.path_figure())
     if "climate" in args.only and args.climate is None:

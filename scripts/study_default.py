@@ -9,16 +9,17 @@ import argparse
 import warnings
 from pathlib import Path
 
+import checkout  # noqa: F401
 import numpy as np
 import pandas as pd
 from pages import Page, markdown
-from scenarios import FRESH, MANY, MESSY, PAPER, Draw, draw
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import mtl_stream as mtl
+from tests.support.scenarios import FRESH, MANY, MESSY, PAPER, Draw, draw
 
 GROUPS = {"messy": MESSY, "fresh": FRESH, "paper": PAPER, "many": MANY}
 

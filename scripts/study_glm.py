@@ -4,84 +4,16 @@ python scripts/study_glm.py [--draws 100] [--docs] [SCENARIO ...]
 """
 
 import argparse
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import checkout  # noqa: F401
 import pandas as pd
 from pages import Page, markdown
-from scipy.special import expit
 from sklearn.metrics import adjusted_rand_score
 from study_default import coverage, rows_of
 
 import mtl_stream as mtl
-
-FORMULA = "y ~ x1 + x2 + (1 + z | unit)"
-
-
-@dataclass(frozen=True)
-class Scenario:
-    families: tuple[str, ...]  # the units take these in turn
-    n_units: int
-    rows: int
-    n_subgroups: int
-    level: float  # the mean intercept
-    gap: float = 1.5  # between subgroups' slopes; their intercepts are half as far apart
-    psi: float = 0.05
-    shape: float | None = None  # counts are negative binomial with this shape
-
-
-@dataclass(frozen=True)
-class Draw:
-    data: pd.DataFrame
-    family: Any
-    labels: np.ndarray
-    alpha: np.ndarray
-    beta: np.ndarray
-
-
-def draw(scenario: Scenario, seed: Any) -> Draw:
-    rng, n_units = np.random.default_rng(seed), scenario.n_units
-    labels = rng.permutation(n_units) % scenario.n_subgroups
-    grid = (np.arange(scenario.n_subgroups) - (scenario.n_subgroups - 1) / 2) * scenario.gap
-    alpha, beta = (
-        np.column_stack([scenario.level + grid / 2, np.roll(grid, 1)]),
-        np.array([0.5, -0.3]),
-    )
-    theta = alpha[labels] + rng.normal(0, np.sqrt(scenario.psi), (n_units, 2))
-    unit = np.repeat(np.arange(n_units), scenario.rows)
-    x1, x2, z = rng.standard_normal((3, len(unit))) * [[1], [1], [0.7]]
-    eta = beta[0] * x1 + beta[1] * x2 + theta[unit, 0] + theta[unit, 1] * z
-
-    names, y = np.resize(scenario.families, n_units), np.empty(len(unit))
-    for name in scenario.families:
-        own = eta[rows := (names == name)[unit]]
-        if name == "binomial":
-            y[rows] = rng.random(len(own)) < expit(own)
-        elif name == "poisson":
-            extra = rng.gamma(scenario.shape, 1 / scenario.shape, len(own)) if scenario.shape else 1
-            y[rows] = rng.poisson(np.exp(own) * extra)
-        else:
-            y[rows] = rng.normal(own, 2.0)
-    family = (
-        scenario.families[0] if len(scenario.families) == 1 else dict(enumerate(names.tolist()))
-    )
-    data = pd.DataFrame({"unit": unit, "y": y, "x1": x1, "x2": x2, "z": z})
-    return Draw(data, family, labels, alpha, beta)
-
-
-SCENARIOS = {
-    "logistic": Scenario(("binomial",), 120, 300, 3, 0.0),
-    "logistic, 1% events": Scenario(("binomial",), 90, 3000, 3, -5.2),
-    "logistic, 1% events, no subgroups": Scenario(("binomial",), 150, 1000, 1, -4.8),
-    "logistic, 15 rows a unit": Scenario(("binomial",), 2000, 15, 2, 0.0, gap=3.0, psi=0.2),
-    "Poisson": Scenario(("poisson",), 120, 60, 3, 0.5),
-    "Poisson, 2 events a unit, no subgroups": Scenario(("poisson",), 3000, 4, 1, -1.0, psi=0.3),
-    "overdispersed counts": Scenario(("poisson",), 120, 80, 3, 1.0, shape=1.0),
-    "overdispersed counts, no subgroups": Scenario(("poisson",), 120, 80, 1, 1.0, shape=0.5),
-    "mixed families": Scenario(("binomial", "poisson", "gaussian"), 120, 200, 3, 0.0),
-}
+from tests.support.glm_scenarios import FORMULA, SCENARIOS, Draw, draw
 
 
 def measure(sample: Draw) -> dict[str, float]:

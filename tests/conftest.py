@@ -1,8 +1,7 @@
-from pathlib import Path
-
-import pandas as pd
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support import public
 
 # Seeded, and without a deadline: the first call of a kernel compiles it.
 settings.register_profile(
@@ -17,32 +16,23 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def public_data():
-    """The folder of public data sets that is kept beside the checkout."""
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("needs the public data sets in ../shared/data")
-    return folder
+def climate():
+    return public.climate()
 
 
-@pytest.fixture(scope="session")
-def climate(public_data):
-    table = pd.read_csv(
-        public_data / "nclimdiv" / "nclimdiv_1895_2022.csv.gz", dtype={"division": str}
-    )
-    seasons = {"summer": [6, 7, 8], "fall": [9, 10, 11], "winter": [12, 1, 2]}
-    return table.assign(
-        **{name: 1.0 * table.month.isin(months) for name, months in seasons.items()}
-    )
-
-
-@pytest.fixture
-def lme4_rows(public_data, request):
-    """Return a function from a reference model's `file` to its data."""
-
-    def rows(file):
-        if file.endswith(".csv"):
-            return public_data / "grouped" / file
-        return request.getfixturevalue("climate").query("year <= 2016")
-
-    return rows
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two worker processes on loopback that start with no compiled kernel."""
+    distributed = pytest.importorskip("distributed")
+    cache = tmp_path_factory.mktemp("numba")
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        local_directory=tmp_path_factory.mktemp("workers"),
+        env={"NUMBA_CACHE_DIR": str(cache)},
+    ) as running:
+        yield running
+    assert list(cache.rglob("kernels.add_rows*"))

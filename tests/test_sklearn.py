@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-from fitted import FORMULA, draw
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
@@ -13,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import mtl_stream as mtl
 from mtl_stream.sklearn import MutualTransferRegressor
+from tests.support.fitted import FORMULA, draw
 
 ROWS = draw()
 X, Y = ROWS[["unit", "x", "z"]], ROWS["y"]

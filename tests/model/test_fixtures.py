@@ -1,0 +1,36 @@
+"""Stores of every format version still load, whole."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mtl_stream as mtl
+from mtl_stream.storage import FORMAT_VERSION
+from tests.support import ROOT
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stores(request, tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "fixtures" / f"format-{request.param}.zip", tmp_path)
+    return tmp_path
+
+
+def test_summaries_equal_those_of_the_stored_rows(stores):
+    saved = mtl.load(stores / "summaries.zarr")
+    fresh = mtl.summarize(stores / "rows.zarr", saved.formula, weights="w")
+    assert saved.units.tolist()[:2] == [("00", 2020), ("00", 2021)]
+    assert saved.n_rows == 320
+    pd.testing.assert_frame_equal(mtl.fuse(saved).coef_table(), mtl.fuse(fresh).coef_table())
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_fits_give_what_they_gave_when_saved(stores, family):
+    fit = mtl.load(stores / f"{family}.zarr")
+    table = pd.read_csv(stores / f"{family}-coefficients.csv", dtype={"subgroup": "Int64"})
+    pd.testing.assert_frame_equal(fit.coef_table(), table)
+    predictions = pd.read_csv(stores / f"{family}-predictions.csv")
+    np.testing.assert_allclose(fit.predict(stores / "rows.zarr", interval=0.9), predictions)
+    assert fit.to_xarray().attrs["family"] == family
+    assert "320 rows in 16 units" in fit.summary()
