@@ -1,4 +1,12 @@
-"""Mutual transfer learning on data of any size."""
+"""Mutual transfer learning on data of any size.
+
+The examples in the docstrings start from these names:
+
+>>> import mtl_stream as mtl
+>>> rows = mtl.datasets.simulate(n_units=30, rows_per_unit=40, n_subgroups=2, p=1, q=1).data
+>>> formula = "y ~ x1 + (0 + z1 | unit)"
+>>> fit = mtl.fit(rows, formula)
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -15,11 +23,9 @@ from mtl_stream.errors import (
 
 if TYPE_CHECKING:
     from mtl_stream import datasets
-    from mtl_stream.api import fit, fuse, load
-    from mtl_stream.ipd.compare import compare
-    from mtl_stream.results.fit import Fit
-    from mtl_stream.results.heterogeneity import heterogeneity
-    from mtl_stream.streaming.convert import convert
+    from mtl_stream.api import Fit, fit, fuse, heterogeneity, load
+    from mtl_stream.comparison.compare import compare
+    from mtl_stream.sources.convert import convert
     from mtl_stream.streaming.summarize import summarize
     from mtl_stream.summaries.estimates import from_estimates
     from mtl_stream.summaries.merge import merge
@@ -49,28 +55,14 @@ __all__ = [
     "summarize",
 ]
 
-# These load on first use, so that `mtl-stream --help` does not import the numerical stack.
-_HOMES = {
-    "Fit": "results.fit",
-    "Summaries": "summaries.summaries",
-    "compare": "ipd.compare",
-    "convert": "streaming.convert",
-    "fit": "api",
-    "from_estimates": "summaries.estimates",
-    "fuse": "api",
-    "heterogeneity": "results.heterogeneity",
-    "load": "api",
-    "merge": "summaries.merge",
-    "summarize": "streaming.summarize",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name == "datasets":
-        return import_module(f"{__name__}.datasets")
-    if name not in _HOMES:
+    """Load on first use, so that `mtl-stream --help` does not import the numerical stack."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    home = {"datasets": "datasets", "compare": "comparison.compare"}.get(name, "api")
+    module = import_module(f"{__name__}.{home}")
+    return module if name == "datasets" else getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,29 +1,199 @@
-"""The entry points that join streaming, fusion and results."""
+"""The public functions, and the `Fit` that they return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from mtl_stream import storage
-from mtl_stream.errors import ModelError, MtlError, check_options, keywords
-from mtl_stream.formula.design import Design
-from mtl_stream.formula.matching import find_units
-from mtl_stream.fusion.estimate import Evidence, gather_evidence
-from mtl_stream.fusion.paper import check_memory
-from mtl_stream.fusion.solution import Solution
-from mtl_stream.fusion.solve import Options, check_size, solve
-from mtl_stream.given import known_components, subgroup_codes
-from mtl_stream.mixed.forms import build_forms
-from mtl_stream.results.fit import Fit
-from mtl_stream.results.transfer import held_out
+from mtl_stream.errors import DataError, ModelError, MtlError
+from mtl_stream.families import is_gaussian
+from mtl_stream.fitting.driver import fit_model
+from mtl_stream.fitting.heterogeneity import judge_terms
+from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.supplier import SummarySupplier
+from mtl_stream.glm.supplier import GlmSupplier
+from mtl_stream.io import stores
+from mtl_stream.io.location import PathLike, StorageOptions, locate
+from mtl_stream.model import inference, schema, transfer
+from mtl_stream.model.record import Model
+from mtl_stream.options import checked, pick
+from mtl_stream.predict import outputs
+from mtl_stream.report import datasets, export, page, text
+from mtl_stream.report.heterogeneity import Heterogeneity
+from mtl_stream.report.plots import Plots
+from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
-from mtl_stream.summaries.aligned import aligned_moments
+from mtl_stream.streaming.passes import Progress, Reading, open_pass
+from mtl_stream.streaming.summarize import summarize as summarize
+from mtl_stream.streaming.summarize import summarize_rows
+from mtl_stream.summaries.estimates import from_estimates as from_estimates
+from mtl_stream.summaries.merge import merge as merge
 from mtl_stream.summaries.summaries import Summaries
 
 
+class Fit(Model):
+    """Subgroups, coefficients and their uncertainty. `fit` and `fuse` return one."""
+
+    coef_table, compare_subgroups = inference.coef_table, inference.compare_subgroups
+    donors, predict, save = transfer.donors, outputs.predict, schema.save
+    summary, report, export = text.summary, page.report, export.export
+    to_xarray, path = datasets.to_xarray, property(datasets.path_dataset)
+    __repr__, _repr_html_ = text.headline, page.notebook_html
+
+    @classmethod
+    def of(cls, model: Model) -> "Fit":
+        return pick(cls, vars(model))
+
+    @property
+    def plot(self) -> Plots:
+        """Plots of the fit: `fit.plot.path()`, `.units()`, `.coefficients()` and `.map()`."""
+        return Plots(self)
+
+    @checked
+    def with_units(
+        self,
+        data: Any,
+        *,
+        family: Any = None,
+        weights: str | None = None,
+        where: str | None = None,
+        checkpoint: PathLike | None = None,
+        storage_options: StorageOptions = None,
+        scheduler: Any = None,
+        threads: int | None = None,
+        progress: Progress | None = None,
+    ) -> "Fit":
+        """Return this fit with new units added from their rows or summaries. Nothing is refitted.
+
+        `family` gives the new units', where each unit has its own. The rest are as for `summarize`.
+
+        >>> fit.with_units(rows.head(5).assign(unit=99)).n_units
+        31
+        """
+        reading = pick(Reading, locals())
+        if self.family == "gaussian":
+            supplier = SummarySupplier(self._summaries(data, reading), self.design, Stages())
+            return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
+        if family is None and self.family == "mixed":
+            raise ModelError("The fit has a family for each unit. Give family= for the new units.")
+        reading = replace(reading, weights=weights or self.design.weights)
+        family = self.family if family is None else family
+        with _open_glm(data, self.formula, family, reading, self) as glm:
+            return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self)))
+
+    @checked
+    def score(
+        self,
+        data: Any,
+        *,
+        weights: str | None = None,
+        where: str | None = None,
+        checkpoint: PathLike | None = None,
+        storage_options: StorageOptions = None,
+        scheduler: Any = None,
+        threads: int | None = None,
+        progress: Progress | None = None,
+    ) -> pd.Series:
+        """Return the `rmse` and the mean `log_density` of held-out rows or their summaries.
+
+        The options are those of `summarize`.
+
+        >>> print(fit.score(rows).rmse.round())
+        1.0
+        """
+        if self.family != "gaussian":
+            raise ModelError(
+                "score needs a Gaussian fit. For other families, score fit.predict(data)."
+            )
+        return transfer.score(self, self._summaries(data, pick(Reading, locals())))
+
+    def _summaries(self, data: Any, reading: Reading) -> Summaries:
+        """Return the summaries of other rows, which have the fit's weights unless told."""
+        weights = reading.weights or self.design.weights
+        if not isinstance(data, Summaries):
+            if self.estimates:
+                raise DataError(
+                    "This fit is of estimates. Give it new sites through from_estimates."
+                )
+            return summarize_rows(data, self.formula, replace(reading, weights=weights))
+        if reading.where is not None:
+            raise MtlError("where needs the rows. Give it to summarize.")
+        data.check_alike(weights, self.estimates, "the fit")
+        return data
+
+
+@checked
+def fit(
+    data: Any,
+    formula: str,
+    *,
+    family: Any = "gaussian",
+    weights: str | None = None,
+    where: str | None = None,
+    penalty: str = "mcp",
+    method: str = "refined",
+    n_subgroups: int | None = None,
+    max_subgroups: int | None = None,
+    min_subgroup_size: int = 1,
+    labels: Mapping[Any, Any] | pd.Series | None = None,
+    lam: float | None = None,
+    psi: Any = None,
+    sigma2: float | None = None,
+    holdout: Summaries | None = None,
+    checkpoint: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    scheduler: Any = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Fit:
+    """Read the rows, find the subgroups and estimate the model. Return a `Fit`.
+
+    `family` is "gaussian", "binomial" or "poisson", or a mapping from each unit to one of them.
+    `summarize` and `fuse` describe the other options.
+
+    >>> mtl.fit(rows, "y ~ x1 + (0 + z1 | unit)").n_subgroups
+    2
+    """
+    return fit_rows(data, formula, family, pick(Reading, locals()), pick(FitOptions, locals()))
+
+
+def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: FitOptions) -> Fit:
+    if not is_gaussian(family):
+        for name in ("holdout", "sigma2"):
+            if getattr(options, name) is not None:
+                raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
+        with _open_glm(data, formula, family, reading) as glm:
+            return Fit.of(fit_model(glm, options))
+    if options.holdout is not None:
+        options.holdout.check_terms(formula)
+        options.holdout.check_alike(reading.weights, False, "the rows")
+    with (stages := Stages()).measure("stream"):
+        summaries = summarize_rows(data, formula, reading)
+    return Fit.of(fit_model(SummarySupplier(summaries, summaries.design(), stages), options))
+
+
+@contextmanager
+def _open_glm(
+    data: Any, formula: str, family: Any, reading: Reading, like: Model | None = None
+) -> Iterator[GlmSupplier]:
+    if reading.checkpoint is not None:
+        raise ModelError("checkpoint is for the gaussian family only. Leave it out.")
+    request = reading.request(formula)
+    with open_pass(data, request.roles(), reading) as rows:
+        yield GlmSupplier(rows, request, family, like)
+
+
+def _require_summaries(summaries: Any, caller: str) -> None:
+    if not isinstance(summaries, Summaries):
+        raise MtlError(
+            f"{caller} takes Summaries, not a {type(summaries).__name__}. For rows call "
+            "fit(data, formula) or summarize, and for saved summaries load(path)."
+        )
+
+
+@checked
 def fuse(
     summaries: Summaries,
     *,
@@ -39,7 +209,7 @@ def fuse(
     sigma2: float | None = None,
     holdout: Summaries | None = None,
 ) -> Fit:
-    """Find the subgroups and estimate the model, from summaries alone.
+    """Find the subgroups and estimate the model, from summaries alone. Return a `Fit`.
 
     Parameters
     ----------
@@ -63,77 +233,41 @@ def fuse(
         and a number.
     holdout
         Summaries of other rows. The number of subgroups is then one that predicts them best.
+
+    >>> fuse(mtl.summarize(rows, formula), n_subgroups=1).sizes.tolist()
+    [30]
     """
-    if not isinstance(summaries, Summaries):
-        raise MtlError(
-            f"fuse takes Summaries, not a {type(summaries).__name__}. For rows call "
-            "fit(data, formula), and for saved summaries call load(path) first."
-        )
-    options = Options(penalty, method, n_subgroups, max_subgroups, min_subgroup_size, lam)
-    options.check_labels(labels, holdout)
-    if summaries.estimates:
-        if sigma2 not in (None, 1):
-            raise ModelError("The sites' covariances hold their noise already. Leave out sigma2.")
-        sigma2 = 1.0
-    design, stages = summaries.design(formula), Stages()
-    check_size(summaries.n_units, len(design.heterogeneous), ":".join(design.units))
-    if method == "paper" and labels is None and n_subgroups != 1:
-        check_memory(summaries.n_units, len(design.heterogeneous))
-
-    with stages.measure("variance components"):
-        evidence = gather_evidence(summaries.moments(formula))
-    solution = solve(
-        evidence,
-        known_components(evidence, psi, sigma2),
-        options,
-        stages,
-        labels=None if labels is None else subgroup_codes(labels, summaries.units),
-        judge=None if holdout is None else _judge(holdout, summaries, design, evidence),
-    )
-    fitted = Fit.of(
-        solution, design, summaries, options, labelled=labels is not None, stages=stages.records
-    )
-    held_out_chose = holdout is not None and fitted.chosen_by == "criterion"
-    return replace(fitted, chosen_by="holdout") if held_out_chose else fitted
+    _require_summaries(summaries, "fuse")
+    options, design = pick(FitOptions, locals()), summaries.design(formula)
+    if holdout is not None:
+        summaries.check_alike(holdout.weights, holdout.estimates, "the held-out ones")
+    return Fit.of(fit_model(SummarySupplier(summaries, design, Stages()), options))
 
 
-def _judge(
-    holdout: Summaries, summaries: Summaries, design: Design, evidence: Evidence
-) -> Callable[[Solution], np.ndarray]:
-    """Return the function that gives a solution's deviance on each held-out unit."""
-    if not isinstance(holdout, Summaries):
-        raise MtlError("holdout takes Summaries. Call summarize on the held-out rows first.")
-    forms, _ = build_forms(aligned_moments(holdout, design), evidence.basis)
-    places = find_units(summaries.units, holdout.units)
-    return lambda solution: -2 * held_out(solution, places, forms)[0]
+@checked
+def heterogeneity(summaries: Summaries, formula: str | None = None) -> Heterogeneity:
+    """Return how much each term differs between units, as `.table`, and a suggested `.formula`.
 
+    Where the summarised formula puts a term makes no difference. `formula` picks a subset of the
+    terms. A term that is constant within units, or has more than 12 columns, stays global
+    untested. Beyond 5,000 units, a fixed random sample of them is used.
 
-def fit(data: Any, formula: str, *, family: Any = "gaussian", **options: Any) -> Fit:
-    """Summarise the rows and fuse the summaries. `options` are those of both steps.
-
-    `family` is "gaussian", "binomial" or "poisson", or a mapping from each unit to one of them.
+    >>> heterogeneity(mtl.summarize(rows, formula)).table.heterogeneous.to_dict()["z1"]
+    True
     """
-    from mtl_stream.streaming.summarize import summarize
-
-    check_options(options, "fit", summarize, fuse)
-    reading, fusing = keywords(summarize), keywords(fuse)
-    for_reading = {name: value for name, value in options.items() if name in reading}
-    for_fusing = {name: value for name, value in options.items() if name in fusing}
-    # A mistake in these should not wait for the pass.
-    search = Options(**{name: options[name] for name in options.keys() & keywords(Options)})
-    if not (isinstance(family, str) and family == "gaussian"):
-        from mtl_stream.glm.models import fit_glm
-
-        return Fit.of(**fit_glm(data, formula, family, search, for_reading, for_fusing))
-
-    stages = Stages()
-    with stages.measure("stream"):
-        summaries = summarize(data, formula, **for_reading)
-    fitted = fuse(summaries, **for_fusing)
-    return replace(fitted, stages=stages.records | dict(fitted.stages))
+    _require_summaries(summaries, "heterogeneity")
+    return Heterogeneity(*judge_terms(summaries, formula))
 
 
-def load(path: storage.Path, *, storage_options: storage.Options = None) -> Summaries | Fit:
-    """Read a saved `Summaries` or `Fit`."""
-    is_fit = storage.stored_kind(path, storage_options=storage_options) == "fit"
-    return (Fit if is_fit else Summaries).load(path, storage_options=storage_options)
+@checked
+def load(path: PathLike, *, storage_options: StorageOptions = None) -> Summaries | Fit:
+    """Return the `Summaries` or the `Fit` that was saved at `path`.
+
+    >>> fit.save("fit.zarr")
+    >>> load("fit.zarr").n_units
+    30
+    """
+    store = locate(path, storage_options)
+    if stores.stored_kind(store) == "fit":
+        return Fit.of(schema.load(store))
+    return Summaries.load(store)

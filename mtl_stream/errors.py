@@ -1,9 +1,7 @@
 """The exceptions that a user's mistake raises. Each names the cause and the remedy."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
 
 
 class MtlError(ValueError):
@@ -46,17 +44,3 @@ def suggest(name: str, choices: Iterable[str]) -> str:
         return f"Did you mean {folded[nearest[0]]!r}?"
     listed = ", ".join(map(repr, names[:12]))
     return f"Choose from {listed}{', ...' if len(names) > 12 else '.'}"
-
-
-def keywords(function: Callable[..., Any]) -> set[str]:
-    """Return the names of the options that `function` has defaults for."""
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name for each in parameters if each.default is not inspect.Parameter.empty}
-
-
-def check_options(options: Iterable[str], caller: str, *takers: Callable[..., Any]) -> None:
-    """Refuse an option of `caller` that none of the functions `takers` has."""
-    known = sorted(set().union(*map(keywords, takers)))
-    for name in options:
-        if name not in known:
-            raise MtlError(f"{caller} has no option {name!r}. {suggest(name, known)}")

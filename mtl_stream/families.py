@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
+GAUSSIAN, BINOMIAL, POISSON = range(3)  # what the kernels know the families by
+
 
 @dataclass(frozen=True)
 class Family:
-    code: int  # what the kernels know it by
+    code: int
     inverse_link: Callable[[np.ndarray], np.ndarray]
     mean: Callable[[np.ndarray, np.ndarray], np.ndarray]  # where eta is normal with a variance
 
@@ -24,7 +26,12 @@ def _logistic_mean(eta: np.ndarray, variance: np.ndarray) -> np.ndarray:
 
 
 FAMILIES = {
-    "gaussian": Family(0, lambda eta: eta, lambda eta, variance: eta),
-    "binomial": Family(1, expit, _logistic_mean),
-    "poisson": Family(2, np.exp, lambda eta, variance: np.exp(eta + variance / 2)),
+    "gaussian": Family(GAUSSIAN, lambda eta: eta, lambda eta, variance: eta),
+    "binomial": Family(BINOMIAL, expit, _logistic_mean),
+    "poisson": Family(POISSON, np.exp, lambda eta, variance: np.exp(eta + variance / 2)),
 }
+
+
+def is_gaussian(family: object) -> bool:
+    """Tell whether the `family` option, a name or a mapping by unit, asks for the linear model."""
+    return isinstance(family, str) and family == "gaussian"

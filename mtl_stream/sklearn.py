@@ -1,5 +1,6 @@
 """A scikit-learn regressor."""
 
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +11,7 @@ from mtl_stream.errors import DataError
 from mtl_stream.extras import import_extra
 
 _base = import_extra("sklearn.base", extra="sklearn", purpose="mtl_stream.sklearn")
-_validation = import_extra(
-    "sklearn.utils.validation", extra="sklearn", purpose="mtl_stream.sklearn"
-)
+_validation = import_module("sklearn.utils.validation")
 
 _RESPONSE, _WEIGHT = "__response__", "__weight__"
 

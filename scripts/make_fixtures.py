@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import mtl_stream as mtl
-from mtl_stream.storage import FORMAT_VERSION
+from mtl_stream.io.atomic import FORMAT_VERSION
 
 FORMULA = "y ~ x + kind + (1 + z | site:year)"
 

@@ -11,9 +11,9 @@ from sklearn.metrics import normalized_mutual_info_score
 
 import mtl_stream as mtl
 from mtl_stream.datasets import Simulation, simulate
-from mtl_stream.fusion.estimate import gather_evidence
+from mtl_stream.fitting.given import known_components
 from mtl_stream.fusion.paper import modified_bic
-from mtl_stream.given import known_components
+from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.gls import indicator
 from mtl_stream.mixed.reml import fit_mixed
 from tests.support.paper_accuracy import FORMULA, KNOWN, SingleUnits, accuracy

@@ -1,49 +1,83 @@
-"""Imports point against the flow of the data."""
+"""Imports point against the flow of the data, and never in a circle."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import mtl_stream
 
-# Each part may import those before it. `streaming` makes summaries, so it follows their definition.
-ORDER = [
-    "sources",
-    "formula",
-    "summaries",
-    "streaming",
-    "mixed",
-    "fusion",
-    "glm",
-    "results",
-    "api",
-    "ipd",
-    "datasets",
-    "cli",
-]
-ARRAYS_ONLY = {"mixed", "fusion"}
+PACKAGE = Path(mtl_stream.__file__).parent
+
+# Each part may import those before it. `streaming` makes summaries and `fitting` makes a model, so
+# each follows that record's definition. `__init__` loads the public names on first use.
+ORDER = """errors extras options accelerate families stages columns io formula sources summaries
+streaming mixed fusion mixture model fitting glm ipd predict report api comparison sklearn datasets
+cli __main__ __init__""".split()  # noqa: SIM905
+ARRAYS_ONLY = {"mixed", "fusion", "mixture"}
+
+# Optional, or slow to import and needed by few runs. Only these are imported inside a function.
+LATE = """xarray zarr distributed matplotlib polars tqdm pyarrow.parquet dask.array scipy.sparse
+scipy.optimize numba.core mtl_stream.cli.commands mtl_stream.sources.parquet_file
+mtl_stream.sources.xarray_data mtl_stream.sources.zarr_store""".split()  # noqa: SIM905
+
+TREES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports(path):
-    """Yield the modules that a file imports when it runs."""
-    nodes = list(ast.parse(path.read_text()).body)
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, ast.ImportFrom):
-            yield node.module
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            nodes.extend(ast.iter_child_nodes(node))
+def imports(tree):
+    """Yield the full name of all that `tree` imports, for type checkers too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def own_modules(tree):
+    """Return the package's modules that `tree` imports, other than its lazy root."""
+    found = set()
+    for name in imports(tree):
+        parent = name.rpartition(".")[0]
+        tries = (name, f"{name}.__init__", parent, f"{parent}.__init__")
+        found.add(next((module for module in tries if module in TREES), None))
+    return found - {None, "mtl_stream.__init__"}
+
+
+def part(module):
+    return module.split(".")[1]
 
 
 def test_imports_follow_the_layers():
-    root, wrong = Path(mtl_stream.__file__).parent, []
-    for path in root.glob("*/*.py"):
-        own = path.parent.name
-        for module in imports(path):
-            package, part = [*module.split("."), ""][:2]
-            later = package == "mtl_stream" and part in ORDER[ORDER.index(own) + 1 :]
-            about_rows = package in ("dask", "zarr", "pandas") or part in ("sources", "formula")
-            if later or (own in ARRAYS_ONLY and about_rows):
-                wrong.append((str(path.relative_to(root)), module))
-    assert not wrong
+    assert not [
+        (module, other)
+        for module, tree in TREES.items()
+        for other in own_modules(tree)
+        if ORDER.index(part(other)) > ORDER.index(part(module))
+    ]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module: own_modules(tree) for module, tree in TREES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_the_estimators_know_nothing_of_rows():
+    about_rows = ("dask", "zarr", "pandas", "mtl_stream.sources", "mtl_stream.formula")
+    assert not [
+        (module, name)
+        for module, tree in TREES.items()
+        for name in imports(tree)
+        if part(module) in ARRAYS_ONLY and name.startswith(about_rows)
+    ]
+
+
+def test_a_function_imports_only_what_is_optional_or_slow():
+    assert not [
+        (module, name)
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        for name in imports(node)
+        if not name.startswith(tuple(LATE))
+    ]

@@ -10,7 +10,7 @@ import mtl_stream
 
 SCRIPT = """
 import numpy as np
-from mtl_stream.formula import numbering
+from mtl_stream.columns import numbering
 
 print(numbering.__file__, numbering._probe.stats.cache_path)
 print(numbering.Numbering(np.dtype(int)).assign(np.array([7, 3, 7])))
@@ -34,5 +34,5 @@ def test_kernels_run_where_neither_the_package_nor_the_home_is_writable(tmp_path
         text=True,
         check=False,
     )
-    module = package / "formula" / "numbering.py"
+    module = package / "columns" / "numbering.py"
     assert (done.stdout, done.stderr) == (f"{module} None\n[0 1 0]\n", "")

@@ -4,25 +4,36 @@ import os
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import mtl_stream as mtl
-from mtl_stream import storage
+from mtl_stream import datasets
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
+from mtl_stream.cli.demo import run_demo
+from mtl_stream.cli.unit_files import read_locations, read_mapping
 from mtl_stream.errors import MtlError, StoreError
-from mtl_stream.sources import open_source
-from mtl_stream.sources.location import locate, refuse_overlap
+from mtl_stream.fitting.options import FitOptions
+from mtl_stream.formula.terms import parse_formula
+from mtl_stream.io.atomic import atomic_file, check_destination
+from mtl_stream.io.location import Location, display, locate, refuse_overlap
+from mtl_stream.io.stores import stored_kind
+from mtl_stream.io.tables import table_format
+from mtl_stream.model import schema
+from mtl_stream.options import pick
+from mtl_stream.report.drawing import require_matplotlib
+from mtl_stream.sources.opening import open_source
 from mtl_stream.sources.paths import names_a_table
-from mtl_stream.storage import display
+from mtl_stream.streaming.passes import Reading
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
 
-_READING = "weights where threads scheduler checkpoint"
-_FUSING = "method penalty n_subgroups max_subgroups min_subgroup_size lam psi sigma2"
+_READING, _FUSING = (
+    " ".join(field.name for field in fields(kind)) for kind in (Reading, FitOptions)
+)
 _SIZE = "n_units rows_per_unit n_subgroups seed"
 _INPUTS = "data fit holdout labels families locations checkpoint"
 _OUTPUTS = "out export export_coefficients report plot"
@@ -31,6 +42,10 @@ _OUTPUTS = "out export export_coefficients report plot"
 def _given(args: Namespace, names: str) -> dict[str, Any]:
     values = {name: getattr(args, name, None) for name in names.split()}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _at(path: str, args: Namespace) -> Location:
+    return locate(path, args.storage_options)
 
 
 def _writing(args: Namespace) -> dict[str, Any]:
@@ -63,15 +78,14 @@ def _check_paths(args: Namespace) -> None:
 
 def _spare_tables(args: Namespace) -> None:
     """Refuse to replace a file that a folder or a glob among the inputs takes in."""
-    remote = args.storage_options
     tables = [
-        place
+        location
         for path in _given(args, "data holdout labels families locations").values()
         if _kind(path, args) in (None, "rows")
-        for place in open_source(path, storage_options=remote).locations()
+        for location in open_source(_at(path, args)).locations()
     ]
     for path in _given(args, _OUTPUTS).values():
-        refuse_overlap(locate(path, remote), tables)
+        refuse_overlap(_at(path, args), tables)
 
 
 def _saved_summaries(args: Namespace) -> Any:
@@ -87,53 +101,34 @@ def _saved_summaries(args: Namespace) -> Any:
             )
         return None
     for name, value in _given(args, f"{_READING} family families").items():
-        if (name, value) != ("family", "gaussian"):
+        if name != "storage_options" and (name, value) != ("family", "gaussian"):
             raise MtlError(f"--{name} needs the rows, and {display(args.data)} holds summaries.")
-    return _load(mtl.Summaries, args.data, args)
+    return mtl.Summaries.load(_at(args.data, args))
 
 
 def _kind(path: str, args: Namespace) -> str | None:
     # A signed URL, or leave to read one object, allows no look for a store below it.
-    if names_a_table(locate(path, args.storage_options)):
-        return None
-    return storage.stored_kind(path, storage_options=args.storage_options)
+    return None if names_a_table(location := _at(path, args)) else stored_kind(location)
 
 
-def _load(kind: Any, path: str, args: Namespace) -> Any:
-    return kind.load(path, storage_options=args.storage_options)
-
-
-def _check_out(kind: str, args: Namespace) -> None:
-    storage.check_destination(args.out, kind=kind, **_writing(args))
-
-
-def _read(data: str, formula: str, args: Namespace, options: str = _READING) -> Any:
+def _read(data: str, formula: str, args: Namespace, **changes: Any) -> Any:
     with progress("Reading") as advance:
-        given = _given(args, f"{options} storage_options")
-        return mtl.summarize(data, formula, progress=advance, **given)
+        return mtl.summarize(data, formula, progress=advance, **_given(args, _READING) | changes)
 
 
 def _locations(args: Namespace, units: Any) -> Any:
-    if args.locations is None:
-        return None
-    from mtl_stream.cli.unit_files import read_locations
-
-    return read_locations(args.locations, units, args.storage_options)
+    return None if args.locations is None else read_locations(_at(args.locations, args), units)
 
 
 def _check_fit_outputs(args: Namespace) -> None:
     """Refuse now what would otherwise fail after the pass."""
-    from mtl_stream.results import tables
-
     if args.out:
-        _check_out("fit", args)
+        check_destination(_at(args.out, args), "fit", overwrite=args.overwrite)
     for path in _given(args, "export export_coefficients").values():
-        tables.table_format(path)
+        table_format(_at(path, args))
     for path in _given(args, "export export_coefficients report").values():
-        tables.check_file(path, **_writing(args))
+        check_destination(_at(path, args), overwrite=args.overwrite)
     if args.report:
-        from mtl_stream.results.drawing import require_matplotlib
-
         require_matplotlib()
     elif args.locations:
         raise MtlError("--locations places the units on the report's map. Add --report FILE.")
@@ -141,36 +136,33 @@ def _check_fit_outputs(args: Namespace) -> None:
 
 def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str, Any]:
     """Return the options of the model, with the files that they name read."""
-    options, remote = _given(args, _FUSING), args.storage_options
+    options = _given(args, _FUSING)
     if summaries is None:
         options |= _given(args, "family")
     if args.family and args.families:
         raise MtlError("--family and --families each set the family. Give one.")
-    if args.labels or args.families:
-        from mtl_stream.cli.unit_files import read_mapping
-
-        if args.labels:
-            options["labels"] = read_mapping(args.labels, "subgroup", units, remote)
-        if args.families:
-            options["family"] = read_mapping(args.families, "family", units, remote)
+    if args.labels:
+        options["labels"] = read_mapping(_at(args.labels, args), "subgroup", units)
+    if args.families:
+        options["family"] = read_mapping(_at(args.families, args), "family", units)
+    pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
     if args.holdout and _kind(args.holdout, args) == "summaries":
-        options["holdout"] = _load(mtl.Summaries, args.holdout, args)
+        options["holdout"] = mtl.Summaries.load(_at(args.holdout, args))
     elif args.holdout:
-        alike = Namespace(**vars(args) | {"weights": (summaries or args).weights})
-        formula = args.formula or summaries.formula
-        options["holdout"] = _read(args.holdout, formula, alike, "weights threads scheduler")
+        formula, weights = args.formula or summaries.formula, (summaries or args).weights
+        options["holdout"] = _read(
+            args.holdout, formula, args, weights=weights, where=None, checkpoint=None
+        )
     return options
 
 
 def fit(args: Namespace) -> Result:
-    from mtl_stream.formula.terms import parse_formula
-
     _check_fit_outputs(args)
     summaries = _saved_summaries(args)
     units = parse_formula(args.formula or summaries.formula).units
     locations, options = _locations(args, units), _model(args, summaries, units)
     if summaries is None:
-        options |= _given(args, f"{_READING} storage_options")
+        options |= _given(args, _READING)
         with progress("Reading") as advance:
             fitted = mtl.fit(args.data, args.formula, progress=advance, **options)
     else:
@@ -194,7 +186,7 @@ def _save_summaries(summaries: Any, args: Namespace) -> Result:
     summaries.save(args.out, min_unit_size=args.min_unit_size, **_writing(args))
     withheld = int((summaries.count < args.min_unit_size).sum())
     if withheld:
-        summaries = _load(mtl.Summaries, args.out, args)
+        summaries = mtl.Summaries.load(_at(args.out, args))
     left_out = f", without {withheld:,} units of under {args.min_unit_size} rows" * bool(withheld)
     payload = {"out": display(args.out), "n_units_withheld": withheld}
     text = f"{summaries!r}\nSaved to {display(args.out)}{left_out}"
@@ -202,27 +194,25 @@ def _save_summaries(summaries: Any, args: Namespace) -> Result:
 
 
 def summarize(args: Namespace) -> Result:
-    _check_out("summaries", args)
+    check_destination(_at(args.out, args), "summaries", overwrite=args.overwrite)
     return _save_summaries(_read(args.data, args.formula, args), args)
 
 
 def merge(args: Namespace) -> Result:
-    _check_out("summaries", args)
-    return _save_summaries(mtl.merge([_load(mtl.Summaries, p, args) for p in args.summaries]), args)
+    check_destination(_at(args.out, args), "summaries", overwrite=args.overwrite)
+    return _save_summaries(mtl.merge(args.summaries, storage_options=args.storage_options), args)
 
 
 def heterogeneity(args: Namespace) -> Result:
     if args.plot:
-        from mtl_stream.results import drawing, tables
-
-        drawing.picture_format(args.plot)
-        tables.check_file(args.plot, **_writing(args))
+        require_matplotlib()
+        ending = table_format(picture := _at(args.plot, args), (".png", ".svg", ".pdf"))[1:]
+        check_destination(picture, overwrite=args.overwrite)
     summaries = _saved_summaries(args) or _read(args.data, args.formula, args)
     result = mtl.heterogeneity(summaries, formula=args.formula)
     if args.plot:
-        figure = result.plot()
-        with tables.atomic_file(args.plot, **_writing(args)) as file:
-            figure.savefig(file, format=drawing.picture_format(args.plot))
+        with atomic_file(picture, overwrite=args.overwrite) as file:
+            result.plot().savefig(file, format=ending)
     terms = result.table.rename_axis("term").reset_index()
     return repr(result), {"formula": result.formula, "terms": terms}
 
@@ -230,7 +220,7 @@ def heterogeneity(args: Namespace) -> Result:
 def predict(args: Namespace) -> Result:
     if args.json and not args.out:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
-    fitted = _load(mtl.Fit, args.fit, args)
+    fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
     options = _given(args, "level interval scale where keep threads") | _writing(args)
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
@@ -251,7 +241,7 @@ def predict(args: Namespace) -> Result:
 
 
 def report(args: Namespace) -> Result:
-    fitted = _load(mtl.Fit, args.fit, args)
+    fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
     fitted.report(
         args.out,
         locations=_locations(args, fitted.design.units),
@@ -266,14 +256,12 @@ def convert(args: Namespace) -> Result:
     with progress("Converting") as advance:
         options = _given(args, "columns ids") | _writing(args)
         mtl.convert(args.data, args.out, progress=advance, **options)
-    store, out = open_source(args.out, storage_options=args.storage_options), display(args.out)
+    store, out = open_source(_at(args.out, args)), display(args.out)
     text = f"Wrote {store.n_rows:,} rows of {len(store.names)} columns to {out}"
     return text, {"out": out, "n_rows": store.n_rows, "columns": list(store.names)}
 
 
 def simulate(args: Namespace) -> Result:
-    from mtl_stream import datasets
-
     with progress("Simulating") as advance:
         options = _given(args, f"{_SIZE} p q psi sigma2 interleaved") | _writing(args)
         truth = datasets.simulate(args.out, progress=advance, **options)
@@ -286,30 +274,21 @@ def simulate(args: Namespace) -> Result:
 
 
 def compare(args: Namespace) -> Result:
-    options = _given(args, f"{_READING} {_FUSING} storage_options")
+    options = _given(args, f"{_READING} {_FUSING}")
     with progress("Comparing") as advance:
         comparison = mtl.compare(args.data, args.formula, progress=advance, **options)
     return str(comparison), comparison.to_dict()
 
 
 def demo(args: Namespace) -> Result:
-    from mtl_stream.cli.demo import run_demo
-
     return run_demo(**_given(args, _SIZE))
-
-
-_WITH_KERNELS = (fit, summarize, merge, heterogeneity, predict, demo)
-_COMMANDS: dict[str, Callable[[Namespace], Result]] = {
-    command.__name__: command for command in (*_WITH_KERNELS, report, convert, simulate, compare)
-}
 
 
 def run(args: Namespace) -> None:
     """Run the command and print its result."""
     _check_paths(args)
-    command = _COMMANDS[args.command]
-    with announce_compiling() if command in _WITH_KERNELS else nullcontext():
-        text, payload = command(args)
+    with announce_compiling():
+        text, payload = globals()[args.command](args)
     if args.json:
         print(payloads.to_json(payload))
     elif text is not None:

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream import api
+from mtl_stream.api import Fit
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import progress
 from mtl_stream.datasets import Simulation, simulate
-from mtl_stream.results.fit import Fit
-from mtl_stream.results.text import headline
+from mtl_stream.report.text import headline
 
 
 def _beside_truth(fit: Fit, truth: Simulation) -> tuple[pd.DataFrame, int]:

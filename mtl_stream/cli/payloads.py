@@ -3,15 +3,15 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-if TYPE_CHECKING:
-    from mtl_stream.datasets import Simulation
-    from mtl_stream.results.fit import Fit
-    from mtl_stream.summaries.summaries import Summaries
+from mtl_stream.api import Fit
+from mtl_stream.datasets.simulation import Simulation
+from mtl_stream.report.text import findings
+from mtl_stream.summaries.summaries import Summaries
 
 
 def _plain(value: Any) -> Any:
@@ -45,15 +45,13 @@ def _attributes(owner: Any, names: str) -> dict[str, Any]:
     return {name: getattr(owner, name) for name in names.split()}
 
 
-def of_summaries(summaries: "Summaries") -> dict[str, Any]:
+def of_summaries(summaries: Summaries) -> dict[str, Any]:
     return _attributes(summaries, "formula n_rows n_units n_dropped bytes_read") | {
         "bytes_kept": summaries.nbytes
     }
 
 
-def of_fit(fit: "Fit", *, clustered: bool = False) -> dict[str, Any]:
-    from mtl_stream.results.text import findings
-
+def of_fit(fit: Fit, *, clustered: bool = False) -> dict[str, Any]:
     return {
         **_attributes(fit, "formula family method penalty n_rows n_units n_dropped n_subgroups"),
         "sizes": fit.sizes.tolist(),
@@ -68,7 +66,7 @@ def of_fit(fit: "Fit", *, clustered: bool = False) -> dict[str, Any]:
     }
 
 
-def of_truth(truth: "Simulation") -> dict[str, Any]:
+def of_truth(truth: Simulation) -> dict[str, Any]:
     return _attributes(truth, "formula beta alpha sigma2") | {
         "psi": truth.psi.to_dict(),
         "labels": _by_unit(truth.labels),

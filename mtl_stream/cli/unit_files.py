@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from mtl_stream.columns.blocks import Coded, Column, as_coded
 from mtl_stream.errors import DataError
-from mtl_stream.results.tables import unescaped
-from mtl_stream.sources import Source, open_source
-from mtl_stream.sources.base import Coded, Column, as_coded, require
-from mtl_stream.storage import Options, display
+from mtl_stream.io.location import Location
+from mtl_stream.io.tables import unescaped
+from mtl_stream.report.maps import coordinate_names
+from mtl_stream.sources.base import Source
+from mtl_stream.sources.opening import open_source
 
 
 def _series(column: Column, spelt: bool) -> pd.Series:
@@ -21,19 +23,17 @@ def _series(column: Column, spelt: bool) -> pd.Series:
 
 
 def _read(
-    source: Source, shown: str, units: Sequence[str], values: Sequence[str], *, spelt: bool
+    source: Source, units: Sequence[str], values: Sequence[str], *, spelt: bool
 ) -> pd.DataFrame:
     """Return `values` by unit. Integer ids come as text, and with `spelt` so do the values."""
     columns = [*units, *values]
-    require(columns, source.names, shown)
     ids = columns if spelt else units
     frames = [
         pd.DataFrame({n: _series(block[n], n in ids) for n in columns})
-        for part in source.parts(columns, ids=ids, n_parts=1)
-        for block in part()
+        for block in source.blocks({n: "id" if n in ids else "value" for n in columns})
     ]
     if not frames:
-        raise DataError(f"{shown} has no rows. Give it one for each unit.")
+        raise DataError(f"{source.shown} has no rows. Give it one for each unit.")
     table = pd.concat(frames).dropna(subset=list(units))
     for name in units:
         table[name] = table[name].map(unescaped)
@@ -52,20 +52,20 @@ def _refuse_variants(values: pd.Series, shown: str) -> None:
         )
 
 
-def read_mapping(path: str, column: str, units: Sequence[str], options: Options) -> pd.Series:
+def read_mapping(file: Location, column: str, units: Sequence[str]) -> pd.Series:
     """Return `column`, or the only column beside the unit's, by unit."""
-    source, shown = open_source(path, storage_options=options), display(path)
+    source = open_source(file)
     others = [name for name in source.table_names() if name not in units]
     column = others[0] if len(others) == 1 else column
-    values = _read(source, shown, units, [column], spelt=True)[column]
-    _refuse_variants(values, shown)
+    values = _read(source, units, [column], spelt=True)[column]
+    _refuse_variants(values, str(file))
     return values
 
 
-def read_locations(path: str, units: Sequence[str], options: Options) -> pd.DataFrame:
+def read_locations(file: Location, units: Sequence[str]) -> pd.DataFrame:
     """Return the two coordinates of each unit."""
-    from mtl_stream.results.maps import coordinate_names
-
-    source, shown = open_source(path, storage_options=options), display(path)
-    names = coordinate_names([name for name in source.table_names() if name not in units], shown)
-    return _read(source, shown, units, names, spelt=False)
+    source = open_source(file)
+    names = coordinate_names(
+        [name for name in source.table_names() if name not in units], str(file)
+    )
+    return _read(source, units, names, spelt=False)

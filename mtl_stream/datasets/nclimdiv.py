@@ -6,9 +6,9 @@ import pathlib
 import numpy as np
 import pandas as pd
 
+from mtl_stream.columns.blocks import Roles, as_coded
 from mtl_stream.errors import DataError
-from mtl_stream.sources import open_source
-from mtl_stream.sources.base import as_coded
+from mtl_stream.sources.opening import open_source
 
 # Column: the part of NOAA's file name, the element code, and the value that means missing.
 _ELEMENTS = {
@@ -55,12 +55,12 @@ def _read_element(folder: pathlib.Path, name: str) -> pd.Series:
 
 def _read_table(path: pathlib.Path) -> pd.DataFrame:
     frames = []
-    for part in open_source(path).parts([*_KEYS, *_ELEMENTS], ids=["division"], n_parts=1):
-        for block in part():
-            division = as_coded(block["division"])
-            # A spreadsheet drops the leading zero of the four-digit code.
-            codes = np.array([*(str(code).zfill(4) for code in division.values), None])
-            frames.append(pd.DataFrame({**block, "division": codes[division.codes]}))
+    roles: Roles = {name: "id" if name == "division" else "value" for name in (*_KEYS, *_ELEMENTS)}
+    for block in open_source(path).blocks(roles):
+        division = as_coded(block["division"])
+        # A spreadsheet drops the leading zero of the four-digit code.
+        codes = np.array([*(str(code).zfill(4) for code in division.values), None])
+        frames.append(pd.DataFrame({**block, "division": codes[division.codes]}))
     if not frames:
         raise DataError(f"{path} has no rows.")
     return pd.concat(frames).dropna(subset=_KEYS).astype({"year": int, "month": int})

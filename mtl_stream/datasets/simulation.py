@@ -1,19 +1,22 @@
 """The generator of section 5 of Cheng, Qiao and Cheng (2020), at any size."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.delayed import Delayed
 from numpy.typing import ArrayLike
 
+from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
 from mtl_stream.errors import ModelError
-from mtl_stream.sources.base import BLOCK_ROWS, Block, Part, Source, split
-from mtl_stream.storage import Options, Path
-from mtl_stream.streaming.convert import convert
+from mtl_stream.fitting.given import check_psi, psi_matrix
+from mtl_stream.io.location import PathLike, StorageOptions
+from mtl_stream.options import checked
+from mtl_stream.sources.base import Parts, Source, split
+from mtl_stream.sources.convert import convert
 
 _CORRELATION = 0.3
 
@@ -40,18 +43,12 @@ class _Rows(Source):
     """Each block has its own random stream, so the rows do not depend on how they are split."""
 
     def __init__(
-        self,
-        beta: pd.Series,
-        theta: pd.DataFrame,
-        sigma2: float,
-        rows_per_unit: int,
-        interleaved: bool,
-        entropy: int,
+        self, truth: Simulation, rows_per_unit: int, interleaved: bool, entropy: int
     ) -> None:
-        self.names = ["unit", "y", *beta.index, *theta.columns]
-        self.n_rows: int = len(theta) * rows_per_unit
-        self._beta, self._theta = beta.to_numpy(), np.ascontiguousarray(theta.to_numpy().T)
-        self._sigma, self._entropy = sigma2**0.5, entropy
+        self.names = ["unit", "y", *truth.beta.index, *truth.theta.columns]
+        self.n_rows: int = len(truth.theta) * rows_per_unit
+        self._beta, self._theta = truth.beta.to_numpy(), truth.theta.to_numpy().T.copy()
+        self._sigma, self._entropy = truth.sigma2**0.5, entropy
         self._rows_per_unit, self._interleaved = rows_per_unit, interleaved
 
     def _blocks(self, numbers: range) -> Iterator[Block]:
@@ -70,9 +67,7 @@ class _Rows(Source):
                 y += feature * (self._beta[j] if j < p else self._theta[j - p][unit])
             yield dict(zip(self.names, [unit, y, *features], strict=True))
 
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
         n_blocks = -(-self.n_rows // BLOCK_ROWS)
         return [partial(self._blocks, numbers) for numbers in split(n_blocks, n_parts)]
 
@@ -81,20 +76,9 @@ class _Rows(Source):
         return pd.concat(map(pd.DataFrame, blocks), ignore_index=True)
 
 
-def _covariance(psi: ArrayLike, q: int) -> np.ndarray:
-    matrix = np.asarray(psi, float)
-    matrix = matrix * np.eye(q) if matrix.ndim == 0 else matrix
-    if not (
-        matrix.shape == (q, q)
-        and np.allclose(matrix, matrix.T)
-        and np.linalg.eigvalsh(matrix)[0] > -1e-10
-    ):
-        raise ModelError(f"psi must be a variance, or a {q} x {q} covariance matrix.")
-    return matrix
-
-
+@checked
 def simulate(
-    path: Path | None = None,
+    path: PathLike | None = None,
     *,
     n_units: int = 50,
     rows_per_unit: int = 1024,
@@ -106,14 +90,14 @@ def simulate(
     sigma2: float = 1.0,
     interleaved: bool = False,
     overwrite: bool = False,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     progress: Callable[[int, int | None], None] | None = None,
 ) -> Simulation:
     """Draw rows of `unit, y, x1..xp, z1..zq`, as a DataFrame or into a store at `path`.
 
-    `psi` is the covariance of the random effects, or one variance for all of them. Rows are
-    sorted by unit unless `interleaved`, when the units take turns. The other options are those
-    of `convert`.
+    The result holds them and the truth. `psi` is the covariance of the random effects, or one
+    variance for all of them. Rows are sorted by unit unless `interleaved`, when the units take
+    turns. The other options are those of `convert`.
 
     >>> simulate(n_units=4, rows_per_unit=10, n_subgroups=2, p=1, q=2).formula
     'y ~ 0 + x1 + (0 + z1 + z2 | unit)'
@@ -129,9 +113,11 @@ def simulate(
     ]:
         if not value >= least:
             raise ModelError(f"{name} must be at least {least}, and is {value}.")
-    psi, rng = _covariance(psi, q), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     x, z = [f"x{j + 1}" for j in range(p)], [f"z{j + 1}" for j in range(q)]
 
+    check_psi(psi)
+    psi = psi_matrix(psi, tuple(z))
     sizes = 1 + rng.multinomial(n_units - n_subgroups, np.full(n_subgroups, 1 / n_subgroups))
     grid = np.linspace(-1, 1, n_subgroups) * n_subgroups**1.4 / 2
     alpha = np.column_stack([np.roll(grid, j) for j in range(q)]) + n_subgroups % 2
@@ -142,10 +128,8 @@ def simulate(
     units = pd.Index(np.arange(n_units), name="unit")
     theta = pd.DataFrame(alpha[labels] + effects, units, z)
 
-    rows = _Rows(beta, theta, sigma2, rows_per_unit, interleaved, int(rng.integers(2**63)))
-    options: dict[str, Any] = {"overwrite": overwrite, "storage_options": storage_options}
-    return Simulation(
-        data=rows.to_frame() if path is None else convert(rows, path, progress=progress, **options),
+    truth = Simulation(
+        data=None,
         formula=f"y ~ 0 + {' + '.join([*x, '(0', *z])} | unit)",
         labels=pd.Series(labels, units, name="subgroup"),
         beta=beta,
@@ -154,3 +138,8 @@ def simulate(
         psi=pd.DataFrame(psi, z, z),
         sigma2=float(sigma2),
     )
+    rows = _Rows(truth, rows_per_unit, interleaved, int(rng.integers(2**63)))
+    if path is None:
+        return replace(truth, data=rows.to_frame())
+    convert(rows, path, overwrite=overwrite, storage_options=storage_options, progress=progress)
+    return replace(truth, data=os.fspath(path))

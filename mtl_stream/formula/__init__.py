@@ -1,0 +1,1 @@
+"""Formulas and row filters: from text to the values of a design's columns."""

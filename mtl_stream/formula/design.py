@@ -1,30 +1,15 @@
 """One model's design: which columns it has, and their values for any block of rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from mtl_stream.columns.blocks import Block
 from mtl_stream.errors import DataError, FormulaError, ModelError, suggest
-from mtl_stream.formula.expressions import evaluate_numbers, missing
+from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.syntax import Node, parse
 from mtl_stream.formula.terms import Formula, Term, parse_formula
-from mtl_stream.sources.base import Block
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A block as float64 design columns. A row that lacks a feature is NaN in all of z and x."""
-
-    z: np.ndarray  # (rows, q)
-    x: np.ndarray  # (rows, p)
-    offset: np.ndarray | None  # (rows,)
-    complete: np.ndarray  # (rows,) no value here is missing, and the weight is not zero
-    y: np.ndarray | None = None  # (rows,) as in the data: the offset is not subtracted
-    failures: np.ndarray | None = None  # (rows,) for a response cbind(successes, failures)
-    weights: np.ndarray | None = None  # (rows,)
 
 
 def levels_to_json(levels: Levels) -> dict[str, list[str]]:
@@ -90,60 +75,23 @@ class Design:
             twice = max(names, key=names.count)
             raise FormulaError(f"Two terms would be named {twice!r}. Rename the column.")
 
-    def __repr__(self) -> str:
-        return f"Design({self.formula!r})"
-
-    def to_dict(self) -> dict[str, Any]:
-        levels = levels_to_json(self.levels)
-        return {"formula": self.formula, "levels": levels, "weights": self.weights}
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Design":
-        return cls(stored["formula"], levels_from_json(stored["levels"]), stored["weights"])
-
     @property
     def ids(self) -> set[str]:
-        """The columns to read as identities: the `ids` of `Source.parts`."""
+        """The columns to read as identities."""
         return self.parsed.ids | {factor.value for factor in self.levels if factor.op == "column"}
 
-    def columns(self, *, response: bool = False) -> list[str]:
-        """Return the columns to read: the unit's, and those that `evaluate` needs."""
-        weights = [self.weights] if response and self.weights else []
-        return list(dict.fromkeys(self.parsed.columns(response=response) + weights))
-
-    def evaluate(self, block: Block, *, response: bool = False) -> Rows:
-        """Return z, x and the offset; with `response`, also y, failures and weights."""
-        factors = Factors(self.parsed, block, categories=self.levels)
-        extra = {"offset": total_offset(self.parsed, block)}
-        if response:
-            weights = Node("column", value=self.weights) if self.weights else None
-            nodes = {
-                "y": self.parsed.response,
-                "failures": self.parsed.failures,
-                "weights": weights,
-            }
-            for name, node in nodes.items():
-                extra[name] = evaluate_numbers(node, block).astype(np.float64) if node else None
-
-        absent = factors.incomplete()
-        complete = ~absent
-        for name, values in extra.items():
-            if values is not None:
-                complete &= ~missing(values) & ((values != 0) if name == "weights" else True)
-        self._refuse_unseen(factors, complete)
-
+    def matrix(self, factors: Factors) -> np.ndarray:
+        """Return (q + p, rows) the columns z and x of rows that lack no factor."""
+        self.refuse_unseen(factors.labels)
         matrix = np.empty((len(self.features), factors.n_rows))
         for row, feature in zip(matrix, self.features, strict=True):
             row[:] = factors.column(feature)
-        matrix[:, absent] = np.nan
-        q = len(self.heterogeneous)
-        return Rows(z=matrix[:q].T, x=matrix[q:].T, complete=complete, **extra)
+        return matrix
 
-    def _refuse_unseen(self, factors: Factors, rows: np.ndarray) -> None:
+    def refuse_unseen(self, found: Mapping[Node, Iterable[str]]) -> None:
+        """Refuse a level among `found` that is not one of the design's."""
         for factor, known in self.levels.items():
-            if set(factors.labels[factor]) <= set(known):
-                continue
-            if unseen := sorted(factors.present(factor, rows) - set(known)):
+            if unseen := sorted(set(found.get(factor, ())) - set(known)):
                 raise DataError(
                     f"{factor.name} has the category {unseen[0]!r}, which the model has not seen. "
                     f"{suggest(unseen[0], known)} Otherwise leave those rows out, or refit."

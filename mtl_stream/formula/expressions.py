@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mtl_stream.columns.blocks import Block, Coded, Column, decoded, in_use, length, missing, take
 from mtl_stream.errors import DataError, FormulaError, suggest
 from mtl_stream.formula.syntax import Node, parse
-from mtl_stream.sources.base import Block, Coded, Column, length
 
 _ARITHMETIC: dict[str, Any] = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide},
@@ -88,30 +88,11 @@ def spelled_columns(tree: Node) -> set[str]:
     return found
 
 
-def take(block: Block, rows: slice | np.ndarray) -> Block:
-    """Return some rows of `block`."""
-    return {
-        name: Coded(column.codes[rows], column.values)
-        if isinstance(column, Coded)
-        else column[rows]
-        for name, column in block.items()
-    }
-
-
-def missing(value: Any) -> Any:
-    """Return which rows of a column are missing; plain False if its type has no such value."""
-    if isinstance(value, Coded):
-        return value.codes < 0
-    return pd.isna(value) if np.asarray(value).dtype.kind in "fMmO" else np.False_
-
-
 def _by_level(column: Coded, function: Callable[[np.ndarray], Any]) -> np.ndarray:
     """Apply `function` once to each value in use, and spread the results over the rows."""
-    used = np.zeros(len(column.values) + 1, bool)
-    used[column.codes] = True
-    results = np.full(len(used), np.nan)
-    if used[:-1].any():
-        results[:-1][used[:-1]] = function(column.values[used[:-1]])
+    used, results = in_use(column), np.full(len(column.values) + 1, np.nan)
+    if used.any():
+        results[:-1][used] = function(column.values[used])
     return results[column.codes]
 
 
@@ -180,7 +161,7 @@ def _compare(op: str, left: Any, right: Any, node: Node) -> Any:
     absent = missing(left) | missing(right)
     if absent.all():
         return np.full(absent.shape, np.nan)
-    sides = [side.values[side.codes] if isinstance(side, Coded) else side for side in (left, right)]
+    sides = [decoded(side) for side in (left, right)]
     kinds = {np.asarray(side).dtype.kind for side in sides}
     if "M" in kinds or any(isinstance(side, str) and _DATE.fullmatch(side) for side in sides):
         sides = [_dates(side, node).values for side in sides]

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from mtl_stream.columns.blocks import Block, Coded, Column, length, missing
+from mtl_stream.columns.numbering import Numbering, key_type
 from mtl_stream.errors import DataError, LimitError
-from mtl_stream.formula.expressions import evaluate, missing, numbers, operate
-from mtl_stream.formula.numbering import Numbering, key_type
+from mtl_stream.formula.expressions import evaluate, numbers, operate
 from mtl_stream.formula.syntax import Node
 from mtl_stream.formula.terms import Formula, Term, check_width, content, is_category
-from mtl_stream.sources.base import Block, Coded, Column, length
 
 INTERCEPT = "Intercept"
 MAX_LEVELS = 200
@@ -62,19 +62,15 @@ def label(value: Any) -> str:
     return str(value)
 
 
-def check_levels(factor: Node, n_levels: int) -> None:
-    if n_levels > MAX_LEVELS:
+def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
+    """Sort distinct labels: by value if all spell numbers, and as text otherwise."""
+    ordered = sorted(set(labels))
+    if (n_levels := len(ordered)) > MAX_LEVELS:
         raise LimitError(
             f"{factor.name} is a category with {n_levels:,} or more levels, and the limit is "
             f"{MAX_LEVELS}. If it is a measurement, write as.numeric({content(factor).text}), "
             "which names any value that is not a number. If it is an id, make it the unit."
         )
-
-
-def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
-    """Sort distinct labels: by value if all spell numbers, and as text otherwise."""
-    ordered = sorted(set(labels))
-    check_levels(factor, len(ordered))
     try:
         return tuple(sorted(ordered, key=lambda text: (math.isnan(float(text)), float(text))))
     except ValueError:
@@ -100,7 +96,7 @@ class Factors:
     def __init__(
         self, formula: Formula, block: Block, categories: Collection[Node] | None = None
     ) -> None:
-        self.n_rows = length(next(iter(block.values())))
+        self.n_rows = length(block)
         self.numeric: dict[Node, np.ndarray] = {}
         self.codes: dict[Node, np.ndarray] = {}  # (rows,) places among `labels`; -1 is missing
         self.labels: dict[Node, list[str]] = {}  # those that occur in the block

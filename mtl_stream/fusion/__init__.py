@@ -1,1 +1,1 @@
-"""Finding subgroups: penalties, ADMM, the lambda path, refinement and selection."""
+"""Fusion of units: penalties, ADMM, the lambda path and the paper's procedure."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,6 @@ class Problem:
     pooled: np.ndarray  # (p + 1, p + 1) the rest of G_i, summed
     size: np.ndarray  # (M,)
     start: np.ndarray  # (M, q) the units' own estimates
-
-    def loss(self, theta: np.ndarray, beta: np.ndarray) -> float:
-        q, tail = self.start.shape[1], np.append(-beta, 1.0)
-        own = np.einsum("ma,mab,mb->", theta, self.units[:, :, :q], theta)
-        mixed = np.sum(theta * (self.units[:, :, q:] @ tail))
-        return float(own - 2 * mixed + tail @ self.pooled @ tail) / 2
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,7 @@ class Solver:
 
         base = np.einsum("mab,mb->ma", blocks, linear) - scatter @ (core_inverse @ right)
         weight = rho * size[:, None, None]
-        self._step = [
+        self._step = tuple(
             np.array(part, order="C")
             for part in (
                 base.T,
@@ -93,7 +88,7 @@ class Solver:
                 (-weight * (core_inverse @ gather)).transpose(1, 2, 0),
                 scatter.transpose(2, 1, 0),
             )
-        ]
+        )
         centred = problem.start - np.average(problem.start, axis=0, weights=size)
         self.radius = max(float(np.sqrt((centred**2).sum(axis=1).max())), 1e-300)
 
@@ -116,25 +111,9 @@ class Solver:
         theta = np.ascontiguousarray(np.tile(self.problem.start.T, 2))
         dual, fused = np.zeros((n // 2, q, n)), np.zeros((n // 2, n), bool)
         bound = float(tolerance * max(lam / self.rho, 1e-6 * self.radius) ** 2)
-        rule: Any = tuple(map(float, self.penalty.shrinkage(lam, self.rho)))
-        size, tolerances = (
-            np.tile(self.problem.size, 2),
-            (bound, bound / n if self.convex else np.inf),
-        )
-        base, inverse, gather, scatter = self._step
-        iterations = iterate(
-            theta,
-            size,
-            base,
-            inverse,
-            gather,
-            scatter,
-            rule,
-            dual,
-            fused,
-            tolerances,
-            max_iterations,
-        )
+        rule: Any = tuple(map(float, self.penalty.shrinkage(lam, self.rho, self.penalty.gamma)))
+        size, bounds = np.tile(self.problem.size, 2), (bound, bound / n if self.convex else np.inf)
+        iterations = iterate(theta, size, self._step, rule, dual, fused, bounds, max_iterations)
         root = np.arange(n)
         components(fused, root)
         labels = (np.cumsum(root == np.arange(n)) - 1)[root]
@@ -144,10 +123,7 @@ class Solver:
         self, ratio: float, *, tolerance: float = TOLERANCE, max_iterations: int = MAX_ITERATIONS
     ) -> Iterator[Fusion]:
         """Yield solutions from one subgroup to all units apart, each lambda `ratio` of the last."""
-
-        def solve(lam: float) -> Fusion:
-            return self.solve(lam, tolerance=tolerance, max_iterations=max_iterations)
-
+        solve = partial(self.solve, tolerance=tolerance, max_iterations=max_iterations)
         steps = [solve(self.largest_lam())]
         while steps[-1].n_subgroups > 1 and len(steps) < 60:
             steps.append(solve(steps[-1].lam / ratio))

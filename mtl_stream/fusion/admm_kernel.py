@@ -22,10 +22,7 @@ def shrink(length: float, rule: tuple[float, float, float, float, float, float])
 def iterate(
     theta: np.ndarray,
     size: np.ndarray,
-    base: np.ndarray,
-    inverse: np.ndarray,
-    gather: np.ndarray,
-    scatter: np.ndarray,
+    step: tuple[np.ndarray, ...],
     rule: tuple[float, float, float, float, float, float],
     dual: np.ndarray,
     fused: np.ndarray,
@@ -37,10 +34,11 @@ def iterate(
     `theta` (q, 2 M) and `size` (2 M,) list the units twice over, so that no lag wraps around.
     For the pair (i, j), delta = prox(theta_i - theta_j + dual) and dual takes the remainder.
     Only `dual` (M // 2, q, M) and `fused` (M // 2, M), which is delta == 0, are stored. With
-    pull_i the sum over j of size_j (delta - dual), the theta step is block diagonal plus low rank:
+    pull_i the sum over j of size_j (delta - dual), `step` is block diagonal plus low rank:
     theta = base + inverse pull - scatter' (gather pull), for `inverse` (q, q, M) and `gather`
     and `scatter` (rank, q, M). `tolerances` bound the squared primal residual and squared step.
     """
+    base, inverse, gather, scatter = step
     q, n = base.shape
     pull, push = np.empty((q, n)), np.empty((q, 2 * n))
     factor = np.empty(n)

@@ -8,9 +8,8 @@ import psutil
 
 from mtl_stream.errors import LimitError
 from mtl_stream.fusion.admm import Fusion, Problem, Solver, pair_bytes
-from mtl_stream.fusion.grouping import Candidates, Grouping, Path
+from mtl_stream.fusion.candidates import Candidates, FusionPath, Limits
 from mtl_stream.fusion.penalties import Penalty
-from mtl_stream.fusion.search import Limits
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import ConfoundedError, indicator
@@ -56,10 +55,9 @@ def modified_bic(forms: Forms, fitted: MixedFit) -> float:
 
 def fuse_all_pairs(
     forms: Forms, basis: Basis, known: Known, penalty: Penalty, limits: Limits, lam: float | None
-) -> Candidates:
+) -> Candidates[np.ndarray]:
     """Return the path's best grouping for each number of subgroups."""
     n_units, q = forms.n_units, forms.q
-    check_memory(n_units, q)
     pooled = fit_mixed(forms, np.ones((1, n_units)), known)
     solver = Solver(unit_problem(forms, basis, pooled), penalty)
     steps: list[Fusion] = []
@@ -84,17 +82,18 @@ def fuse_all_pairs(
     if limits.fewest == limits.most:
         _bisect(solver, steps, limits.most)
 
-    groupings: dict[int, Grouping] = {}
-    criterion: dict[int, float] = {}
+    best: dict[int, Fusion] = {}
     for step in sorted(steps, key=lambda step: (score(step), not step.converged)):
-        size = step.n_subgroups
-        if size >= limits.fewest and size not in groupings and score(step) < np.inf:
-            unconverged = "" if step.converged else f"ADMM at lam={step.lam:.4g}"
-            groupings[size], criterion[size] = Grouping(step.labels, None, unconverged), score(step)
-
+        if step.n_subgroups >= limits.fewest and score(step) < np.inf:
+            best.setdefault(step.n_subgroups, step)
     back = np.linalg.inv(basis.jacobian[:q, :q])
     working = [replace(step, theta=step.theta @ back.T) for step in steps]
-    return Candidates(groupings, criterion, Path.of(working, [*map(score, steps)], n_units, q))
+    return Candidates(
+        {size: step.labels for size, step in best.items()},
+        {size: score(step) for size, step in best.items()},
+        FusionPath.of(working, [*map(score, steps)], n_units, q),
+        {size: f"ADMM at lam={step.lam:.4g}" for size, step in best.items() if not step.converged},
+    )
 
 
 def _bisect(solver: Solver, steps: list[Fusion], wanted: int) -> None:

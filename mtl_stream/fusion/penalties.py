@@ -1,11 +1,9 @@
 """The fusion penalties p(t; lam) on the distance t between two units' coefficients."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-
-from mtl_stream.errors import ModelError, suggest
 
 
 class Shrinkage(NamedTuple):
@@ -23,70 +21,39 @@ class Shrinkage(NamedTuple):
     far_gain: float = 1.0
 
 
-@dataclass(frozen=True)
-class Penalty:
+class Penalty(NamedTuple):
     """A penalty that is flat from t = gamma lam."""
 
     gamma: float
-
-    def value(self, t: np.ndarray, lam: float) -> np.ndarray:
-        raise NotImplementedError
-
-    def shrinkage(self, lam: float, rho: float) -> Shrinkage:
-        """Return the minimiser of p(|d|) + rho / 2 |d - v|^2 as a function of v."""
-        raise NotImplementedError
+    # From (lam, rho, gamma) to the minimiser of p(|d|) + rho / 2 |d - v|^2, as a function of v.
+    shrinkage: Callable[[float, float, float], Shrinkage]
 
 
-class L1(Penalty):
+def _l1(lam: float, rho: float, gamma: float) -> Shrinkage:
     """lam t."""
-
-    def value(self, t: np.ndarray, lam: float) -> np.ndarray:
-        return lam * t
-
-    def shrinkage(self, lam: float, rho: float) -> Shrinkage:
-        return Shrinkage(np.inf, lam / rho, 1.0, np.inf)
+    return Shrinkage(np.inf, lam / rho, 1.0, np.inf)
 
 
-class Mcp(Penalty):
+def _mcp(lam: float, rho: float, gamma: float) -> Shrinkage:
     """The minimax concave penalty: lam t - t^2 / (2 gamma)."""
-
-    def value(self, t: np.ndarray, lam: float) -> np.ndarray:
-        t = np.minimum(t, self.gamma * lam)
-        return lam * t - t**2 / (2 * self.gamma)
-
-    def shrinkage(self, lam: float, rho: float) -> Shrinkage:
-        flat = self.gamma * lam
-        return Shrinkage(flat, lam / rho, 1 / (1 - 1 / (self.gamma * rho)), flat)
+    return Shrinkage(gamma * lam, lam / rho, 1 / (1 - 1 / (gamma * rho)), gamma * lam)
 
 
-class Scad(Penalty):
+def _scad(lam: float, rho: float, gamma: float) -> Shrinkage:
     """The smoothly clipped absolute deviation: lam t - (t - lam)_+^2 / (2 (gamma - 1))."""
-
-    def value(self, t: np.ndarray, lam: float) -> np.ndarray:
-        t = np.minimum(t, self.gamma * lam)
-        return lam * t - np.maximum(t - lam, 0.0) ** 2 / (2 * (self.gamma - 1))
-
-    def shrinkage(self, lam: float, rho: float) -> Shrinkage:
-        flat, bend = self.gamma * lam, (self.gamma - 1) * rho
-        return Shrinkage(lam + lam / rho, lam / rho, 1.0, flat, flat / bend, 1 / (1 - 1 / bend))
+    flat, bend = gamma * lam, (gamma - 1) * rho
+    return Shrinkage(lam + lam / rho, lam / rho, 1.0, flat, flat / bend, 1 / (1 - 1 / bend))
 
 
-class Tlp(Penalty):
+def _tlp(lam: float, rho: float, gamma: float) -> Shrinkage:
     """The truncated lasso: lam min(t, gamma lam)."""
-
-    def value(self, t: np.ndarray, lam: float) -> np.ndarray:
-        return lam * np.minimum(t, self.gamma * lam)
-
-    def shrinkage(self, lam: float, rho: float) -> Shrinkage:
-        edge = self.gamma * lam + lam / (2 * rho)
-        return Shrinkage(edge, lam / rho, 1.0, edge)
+    edge = gamma * lam + lam / (2 * rho)
+    return Shrinkage(edge, lam / rho, 1.0, edge)
 
 
-PENALTIES = {"mcp": Mcp(3.7), "scad": Scad(3.7), "tlp": Tlp(1.85), "l1": L1(np.inf)}
-
-
-def get_penalty(name: str) -> Penalty:
-    key = str(name).lower()
-    if key not in PENALTIES:
-        raise ModelError(f"There is no penalty {name!r}. {suggest(key, PENALTIES)}")
-    return PENALTIES[key]
+PENALTIES = {
+    "mcp": Penalty(3.7, _mcp),
+    "scad": Penalty(3.7, _scad),
+    "tlp": Penalty(1.85, _tlp),
+    "l1": Penalty(np.inf, _l1),
+}

@@ -1,23 +1,23 @@
 """From one fit of the quadratic forms to the pass that gives better ones."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
 
-from mtl_stream.fusion.estimate import Evidence, gather_evidence
-from mtl_stream.fusion.mixture import Mixture
-from mtl_stream.fusion.solution import Solution
+from mtl_stream.families import BINOMIAL, GAUSSIAN
+from mtl_stream.formula.design import Design
 from mtl_stream.glm.belief import Belief
-from mtl_stream.glm.kernels import BINOMIAL, GAUSSIAN
 from mtl_stream.glm.passes import Passes
 from mtl_stream.glm.skew import Probe
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.effects import residual_products
+from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixture.likelihood import Mixture
+from mtl_stream.model.solution import Solution
 from mtl_stream.summaries.combine import combine
-from mtl_stream.summaries.moments import Moments, pair_places
+from mtl_stream.summaries.moments import pair_places
 from mtl_stream.summaries.summaries import Summaries
 
 # Steps in eta under this are small enough for the iteration to be nearly linear.
@@ -38,16 +38,11 @@ class Iteration:
     """The forms of the latest pass, and what the next one needs to know of it."""
 
     def __init__(
-        self,
-        passes: Passes,
-        first: Summaries,
-        moments_of: Callable[[Summaries], Moments],
-        family: np.ndarray,
-        basis: Basis | None = None,
+        self, passes: Passes, first: Summaries, design: Design, basis: Basis | None
     ) -> None:
-        self.passes, self.family = passes, family  # (M,) codes
+        self.passes, self.family = passes, passes.model.family  # (M,) codes
         self.dispersion = np.ones(3)  # by family code; the forms are divided by it
-        self._moments_of, self._basis, self._moments = moments_of, basis, moments_of(first)
+        self._design, self._basis, self._moments = design, basis, first.moments(design)
         self.evidence: Evidence = gather_evidence(self._moments, basis)
         squares = np.diag(pair_places(self._moments.columns[:-1], self._moments.mean.shape[1]))
         squares = np.append(self._moments.cross.sum(axis=0), 0.0)[squares]
@@ -70,7 +65,7 @@ class Iteration:
 
         A unit torn between subgroups, or nearly separated, can draw its form to and fro.
         """
-        if self._basis is not None or self.passes.count > 5:  # first steps often overshoot
+        if self._basis is not None or self.passes.rows.count > 5:  # first steps often overshoot
             self._pace /= 2
 
     def pearson(self, solution: Solution) -> tuple[np.ndarray, np.ndarray]:
@@ -170,7 +165,7 @@ class Iteration:
 
     def _accept(self, summaries: Summaries) -> None:
         self._summaries = replace(summaries, count=self._summaries.count)
-        self._moments = self._moments_of(self._summaries)
+        self._moments = self._summaries.moments(self._design)
         self.evidence = gather_evidence(self._moments, self._basis)
 
     def loglik(self, solution: Solution) -> float:

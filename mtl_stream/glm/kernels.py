@@ -1,13 +1,9 @@
-"""Row-wise expectations of the log-likelihood y eta - b(eta), for a normal eta.
-
-The family codes are those of `families.FAMILIES`.
-"""
+"""Row-wise expectations of the log-likelihood y eta - b(eta), for a normal eta."""
 
 import numpy as np
 
 from mtl_stream.accelerate import kernel
-
-GAUSSIAN, BINOMIAL, POISSON = 0, 1, 2
+from mtl_stream.families import BINOMIAL, POISSON
 
 # Five-point Gauss-Hermite quadrature: the nodes 0, +-NEAR and +-FAR, and their weights.
 _NEAR, _FAR = np.sqrt(5 - np.sqrt(10)), np.sqrt(5 + np.sqrt(10))
@@ -122,5 +118,4 @@ def add_logliks(
                 value = y[row] * centre - np.exp(min(centre + variance[row] / 2, 300.0))
             else:
                 value = -0.5 * ((y[row] - centre) ** 2 + variance[row])
-            if not np.isnan(centre):
-                out[alternative] += weight[row] * value
+            out[alternative] += weight[row] * value

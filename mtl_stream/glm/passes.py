@@ -8,95 +8,72 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mtl_stream.columns.blocks import Block, as_coded, decoded, in_use
+from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.errors import DataError
+from mtl_stream.families import BINOMIAL
 from mtl_stream.formula.design import Design
-from mtl_stream.formula.expressions import parse_filter, select, take
-from mtl_stream.formula.matching import UnitFinder
-from mtl_stream.formula.spelling import spell
+from mtl_stream.formula.expressions import evaluate
+from mtl_stream.formula.features import label
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.glm import kernels
 from mtl_stream.glm.belief import Alternatives, Belief
 from mtl_stream.glm.response import (
-    Response,
+    ResponseReader,
     TextResponseError,
     check_range,
-    read_response,
-    text_levels,
+    constants,
+    first_eta,
 )
-from mtl_stream.sources.base import Block, Coded, Source
 from mtl_stream.stages import Stages
-from mtl_stream.streaming.accumulate import Accumulator, Request, slices
-from mtl_stream.streaming.plan import Plan, Progress
+from mtl_stream.streaming.accumulate import Accumulator
+from mtl_stream.streaming.passes import Pass, joined
+from mtl_stream.streaming.rows import Request, Rows
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries
 
-_Y, _WEIGHT = "working response", "working weight"
-
-
-def working_formula(formula: str) -> str:
-    """Return the formula of the summaries of a pass: the working response, and no offsets."""
-    parsed = parse_formula(formula)
-    return spell(f"`{_Y}`", parsed.common, parsed.heterogeneous, parsed.units)
-
 
 @dataclass(frozen=True)
-class _Reader:
-    """Turns blocks into their usable rows. It travels to the workers."""
+class RowModel:
+    """What the tasks know of the model. It travels to the workers."""
 
     request: Request
     family: np.ndarray  # (M,) codes, or (1,) for all units
     units: pd.Index | None  # those that `family` and the beliefs go with
+    outcomes: Sequence[str]
     design: Design | None = None  # known after the first pass
-    outcomes: Sequence[str] = ()
 
-    def filtered(self, blocks: Iterator[Block]) -> Iterator[tuple[Block, int]]:
-        """Yield the rows that pass the filter, and how many it could not decide."""
-        where = self.request.where
-        for block in blocks:
-            for piece in slices(block):
-                yield (piece, 0) if where is None else select(parse_filter(where), piece)
+    def reader(self) -> ResponseReader:
+        reader = ResponseReader(self.request, self.design.levels if self.design else None)
+        reader.outcomes, reader.binomial = self.outcomes, bool((self.family == BINOMIAL).all())
+        return reader
 
-    def rows(self, blocks: Iterator[Block]) -> Iterator[tuple[Block, Response, np.ndarray, int]]:
-        """Yield the usable rows, their response, their units' places, and the number dropped."""
-        formula, weights = parse_formula(self.request.formula), self.request.weights
-        finder = None if self.units is None else UnitFinder(self.units)
-        binomial = bool((self.family == kernels.BINOMIAL).all())
-        for block, dropped in self.filtered(blocks):
-            response = read_response(formula, weights, self.outcomes, block, binomial)
-            usable, places = response.usable, np.zeros(len(response.y), np.int32)
-            if finder is not None:
-                places = finder([block[name] for name in formula.units])
-                unknown = places == len(self.family)
-                if self.design is None and (unknown & usable).any():
-                    raise _no_family(block, formula.units, int(np.argmax(unknown & usable)))
-                usable &= (places >= 0) & ~unknown
-            if not usable.all():
-                dropped += int(np.count_nonzero(~usable))
-                block, response, places = take(block, usable), response.take(usable), places[usable]
-            if self.design is None:
-                check_range(formula, response, self.family[places], weights is not None)
-            yield block, response, places, dropped
+    def places(self, finder: UnitFinder | None, rows: Rows) -> np.ndarray:
+        """Return (rows,) the place of each row's unit in `family`."""
+        places = np.zeros(len(rows.y), np.int32) if finder is None else finder(rows.ids)
+        if (unknown := places == len(self.family)).any():
+            unit = ":".join(str(decoded(ids)[np.argmax(unknown)]) for ids in rows.ids)
+            raise DataError(f"family names no family for unit {unit}. Give it one.")
+        return places
 
     def predictors(
-        self, block: Block, response: Response, places: np.ndarray, beliefs: Sequence[Belief]
+        self, rows: Rows, places: np.ndarray, beliefs: Sequence[Belief]
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield eta's mean and variance, and the centred z (q, rows), under each belief."""
         assert self.design is not None
-        rows, q = self.design.evaluate(block), len(self.design.heterogeneous)
-        z, x, centre = np.ascontiguousarray(rows.z.T), rows.x.T, beliefs[0].centre
+        q, centre = len(self.design.heterogeneous), beliefs[0].centre
+        z, x = np.vsplit(self.design.matrix(rows.factors), [q])
         z -= centre[:q, None]
         for belief in beliefs:
-            eta = np.einsum("j,jn->n", belief.beta, x) + response.offset
-            eta += belief.level - belief.beta @ centre[q:]
+            eta = np.einsum("j,jn->n", belief.beta, x)
+            eta += (
+                belief.level
+                - belief.beta @ centre[q:]
+                + (0 if rows.offset is None else rows.offset)
+            )
             variance = np.empty(len(eta))
             kernels.add_unit_part(eta, variance, z, places, belief.theta, belief.covariance)
             yield eta, variance, z
-
-
-def _no_family(block: Block, names: Sequence[str], row: int) -> DataError:
-    ids = [block[name] for name in names]
-    unit = [(c.values[c.codes[row]] if isinstance(c, Coded) else c[row]) for c in ids]
-    return DataError(f"family names no family for unit {':'.join(map(str, unit))}. Give it one.")
 
 
 @dataclass(frozen=True)
@@ -117,45 +94,38 @@ class _Sums:
     proportions: bool  # some binomial row has both successes and failures
 
 
-def _read(reader: _Reader, job: _Job, _: int, blocks: Iterator[Block]) -> _Sums:
-    parsed, dropped, constant = parse_formula(reader.request.formula), 0, 0.0
-    formula, proportions = working_formula(parsed.text), False
-    accumulator, features = Accumulator(Request(formula, _WEIGHT)), parsed.columns(response=False)
+def _read(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums:
+    reader, family, constant, proportions = model.reader(), model.family, 0.0, False
+    accumulator = Accumulator(replace(model.request, weights="working weight"))
+    finder = None if model.units is None else UnitFinder(model.units)
     logliks = [np.zeros(len(probe.steps)) for probe in job.probes]
     probes = [pair for pair in zip(job.probes, logliks, strict=True) if len(pair[1])]
     beliefs = [probe.belief for probe, _total in probes] + ([job.belief] if job.belief else [])
-    for block, response, places, lost in reader.rows(blocks):
-        dropped += lost
-        if not len(places):
-            continue
-        y, weight = np.require(response.y, requirements=["C", "W"]), response.weight
-        predictors = reader.predictors(block, response, places, beliefs)
+    for rows in reader.usable(blocks):
+        y, weight, places = rows.y, rows.weights, model.places(finder, rows)
+        assert weight is not None
+        predictors = model.predictors(rows, places, beliefs)
         for (probe, total), (eta, variance, z) in zip(probes, predictors, strict=False):
             kernels.add_logliks(
-                total, eta, variance, y, weight, z, places, reader.family, probe.first, probe.steps
+                total, eta, variance, y, weight, z, places, family, probe.first, probe.steps
             )
         if job.adjustments is None:
-            constant += response.constants(np.where(np.isnan(eta), -1, reader.family[places]))
+            constant += constants(y, weight, family[places])
             continue
         if job.belief is None:
-            eta, variance = response.start(reader.family[places]), np.zeros(len(places))
-            proportions |= bool(
-                ((y > 0) & (y < 1) & (reader.family[places] == kernels.BINOMIAL)).any()
-            )
+            check_range(reader.formula, y, family[places], model.request.weights is not None)
+            eta, variance = first_eta(y, weight, family[places]), np.zeros(len(places))
+            proportions |= bool(((y > 0) & (y < 1) & (family[places] == BINOMIAL)).any())
         else:
             eta, variance, z = next(predictors)
-        kernels.linearise(
-            eta, variance, y, weight, places, reader.family, job.adjustments, job.slack
-        )
-        eta -= response.offset
-        accumulator.add({**{name: block[name] for name in features}, _Y: eta, _WEIGHT: weight})
-    summaries = accumulator.finish()
-    return _Sums(
-        replace(summaries, n_dropped=summaries.n_dropped + dropped), logliks, constant, proportions
-    )
+        kernels.linearise(eta, variance, y, weight, places, family, job.adjustments, job.slack)
+        accumulator.add(replace(rows, y=eta))
+    return _Sums(accumulator.finish(reader), logliks, constant, proportions)
 
 
-def _add(parts: list[_Sums]) -> _Sums:
+def _add(found: list[_Sums | None]) -> _Sums | None:
+    if len(parts := [part for part in found if part]) < len(found):
+        return None
     return _Sums(
         combine([part.summaries for part in parts]),
         [np.sum(arrays, axis=0) for arrays in zip(*(part.logliks for part in parts), strict=True)],
@@ -164,85 +134,51 @@ def _add(parts: list[_Sums]) -> _Sums:
     )
 
 
-def _read_numbers(reader: _Reader, job: _Job, number: int, blocks: Iterator[Block]) -> _Sums | None:
+def _read_numbers(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums | None:
     """As `_read`, but None for a text response. A cluster would log an exception as a failure."""
     try:
-        return _read(reader, job, number, blocks)
+        return _read(model, job, blocks)
     except TextResponseError:
         return None
 
 
-def _add_numbers(parts: list[_Sums | None]) -> _Sums | None:
-    return None if None in parts else _add([part for part in parts if part])
-
-
-def _levels(reader: _Reader, _: int, blocks: Iterator[Block]) -> set[str]:
-    formula, found = parse_formula(reader.request.formula), set()
-    for block, _undecided in reader.filtered(blocks):
-        found |= text_levels(formula, block)
+def _levels(model: RowModel, blocks: Iterator[Block]) -> list[str]:
+    reader, found = model.reader(), set()
+    for block in reader.filtered(blocks):
+        column = as_coded(evaluate(reader.formula.response, block))
+        found |= set(map(label, column.values[in_use(column)]))
         if len(found) > 2:
             break
-    return found
-
-
-def _unite(sets: list[set[str]]) -> set[str]:
-    return set().union(*sets)
+    return list(found)
 
 
 class Passes:
     """The rows of one model, ready to be read again and again."""
 
-    def __init__(
-        self,
-        source: Source,
-        plan: Plan,
-        request: Request,
-        family: np.ndarray,
-        units: pd.Index | None,
-        progress: Progress | None,
-        stages: Stages,
-    ) -> None:
-        self._stages = stages
-        self._source, self._plan, self._progress = source, plan, progress
-        self._reader = _Reader(request, family, units)
-        self.count, self.has_proportions = 0, False
-
-    @property
-    def outcomes(self) -> Sequence[str]:
-        """The levels of a text response that count as 0 and 1."""
-        return self._reader.outcomes
+    def __init__(self, rows: Pass, model: RowModel, stages: Stages) -> None:
+        self.rows, self.model, self._stages = rows, model, stages
+        self.has_proportions = False
 
     def _run(self, task: Callable[..., Any], reduce: Callable[..., Any], *arguments: Any) -> Any:
-        request, source = self._reader.request, self._source
-        parts = self._plan.split(source, request.columns(), ids=request.ids())
-        task = partial(task, self._reader, *arguments)
         with self._stages.measure("stream"):
-            result = self._plan.map_reduce(
-                task, reduce, parts, n_rows=source.n_rows, progress=self._progress
-            )
-        self.count += 1
-        return result
+            return self.rows.run(partial(task, self.model, *arguments), reduce)
 
-    def first(self, outcomes: Sequence[str] = ()) -> Summaries:
+    def first(self) -> Summaries:
         """Linearise each row at its own response. This finds the units and the categories."""
-        self._reader = replace(self._reader, outcomes=outcomes)
-        adjustments = np.tile([0.0, 0.0, 1.0], (len(self._reader.family), 1))
-        if sums := self._run(_read_numbers, _add_numbers, _Job(adjustments)):
+        adjustments = np.tile([0.0, 0.0, 1.0], (len(self.model.family), 1))
+        if sums := self._run(_read_numbers, _add, _Job(adjustments)):
             self.has_proportions = sums.proportions
             return sums.summaries
-        levels = sorted(self._run(_levels, _unite), key=str.casefold)
+        levels = sorted(set(self._run(_levels, joined)), key=str.casefold)
         if len(levels) != 2:
-            name = parse_formula(self._reader.request.formula).response.text
+            name = parse_formula(self.model.request.formula).response.text
             raise DataError(
                 f"The binomial response {name} must have two values, and has "
                 f"{', '.join(map(repr, levels[:4]))}{', ...' * (len(levels) > 4)}. Name the one "
                 f"that counts, as in I({name} == {levels[-1]!r})."
             )
-        return self.first(levels)
-
-    def fix(self, design: Design, units: pd.Index, family: np.ndarray) -> None:
-        """Say which columns and units the beliefs of later passes are about."""
-        self._reader = replace(self._reader, design=design, units=units, family=family)
+        self.model = replace(self.model, outcomes=levels)
+        return self.first()
 
     def linearise(
         self, belief: Belief, adjustments: np.ndarray, slack: float, probes: Sequence[Alternatives]

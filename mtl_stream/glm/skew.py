@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logsumexp
 
-from mtl_stream.fusion.mixture import Mixture, posterior
 from mtl_stream.glm.belief import Alternatives, Belief
 from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.effects import unit_effects
 from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixture.likelihood import Mixture, posterior
 
 _UNLIKELY = 1e-4
 # An excess is measured at one place and holds only near it. A large one would lure the fit away.
@@ -41,9 +42,8 @@ class Probe:
         self._membership = membership.T
 
         factor = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
-        weighted, relative = forms.weigh(factor), factor @ factor.T
-        borrowed = np.eye(q) - relative @ weighted.precision.transpose(2, 0, 1)
-        pulled = (relative @ weighted.scores(np.zeros((q, 1)), mixture.beta)).T
+        about_zero = unit_effects(forms, np.ones((1, 1)), np.zeros((1, q)), mixture.beta, factor)
+        borrowed, pulled, relative = about_zero.borrowed, about_zero.theta, factor @ factor.T
         means = np.einsum("nab,nb->na", borrowed[self.unit], mixture.alpha[self.subgroup])
         self._covariance = mixture.sigma2 * borrowed @ relative
 

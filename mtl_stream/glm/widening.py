@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtl_stream.fusion.solution import Population, Solution
 from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import dense, solve_gls
+from mtl_stream.model.solution import Population, Solution
 
 
 def for_overdispersion(forms: Forms, solution: Solution, unmodelled: float) -> Population:

@@ -1,1 +1,1 @@
-"""The full-data (IPD) estimator, and its comparison with the streamed one."""
+"""The evidence of the full-data (IPD) method, formed from all rows in memory."""

@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from mtl_stream.errors import DataError, ModelError
-from mtl_stream.fusion.estimate import Evidence
-from mtl_stream.ipd.rows import Batch, Piece, Places, Table, gather, require_memory
+from mtl_stream.errors import DataError
+from mtl_stream.ipd.rows import Batch, Piece, Spans, Table, gather, require_memory
 from mtl_stream.mixed.basis import Basis, whitening
+from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
 
 _BATCH_ROWS = 1 << 15
@@ -45,9 +45,9 @@ class _Columns:
         sums = np.einsum("cn,n->c", piece.values[:-1], weights)
         return np.append(sums, [weights.sum(), np.log(weights).sum()])
 
-    def of(self, places: Places) -> np.ndarray:
+    def of(self, spans: Spans) -> np.ndarray:
         """Return (k, n) the columns of one batch."""
-        values, columns = gather(places), np.arange(len(self.centre))
+        values, columns = gather(spans), np.arange(len(self.centre))
         out = np.empty((len(columns), values.shape[1]))
         for place, j in enumerate(columns[columns != self.intercept]):
             np.subtract(values[place], self.centre[j], out=out[j])
@@ -89,8 +89,8 @@ class _Runs:
 
 def _factor(source: _Columns, rows: np.ndarray, residuals: np.ndarray, batch: Batch) -> None:
     """Fill in the batch's units of Q'[z x y] (M, q, k) and of the residuals' cross-products."""
-    (units, places), q = batch, rows.shape[1]
-    columns, runs = source.of(places), _Runs(source.count[units])
+    (units, spans), q = batch, rows.shape[1]
+    columns, runs = source.of(spans), _Runs(source.count[units])
     z, rest, own = columns[:q], columns[q:], rows[units]
     with np.errstate(over="ignore", invalid="ignore"):
         for a in range(q):
@@ -109,8 +109,6 @@ def form_evidence(table: Table, pool: Executor, threads: int) -> Evidence:
     design, n_rows = table.design, float(table.count.sum())
     names = [*design.heterogeneous, *design.common, design.response]
     q, k, n_units = len(design.heterogeneous), len(names), len(table.units)
-    if n_rows < k:
-        raise ModelError(f"{n_rows:.0f} rows are too few for {k - 1} coefficients. Use more rows.")
     largest = int(np.sort(table.count)[-threads:].sum())
     require_memory(8 * k * (3 * largest + k * n_units), "factoring the units")
 
@@ -122,7 +120,7 @@ def form_evidence(table: Table, pool: Executor, threads: int) -> Evidence:
     if not np.isfinite(gram).all():
         name = names[np.argmin(np.isfinite(np.diag(gram)))]
         raise DataError(f"The squares of {name!r} overflow. Rescale or mend its values.")
-    matrix = whitening(gram / n_rows, source.mean**2 * source.weight / n_rows, names)
+    matrix = whitening(gram, source.mean**2 * source.weight, n_rows, names)
     rows, tail = rows @ matrix, matrix[q:, q:]
     forms = Forms(np.ascontiguousarray(rows.transpose(1, 2, 0)), tail.T @ within @ tail, n_rows)
 

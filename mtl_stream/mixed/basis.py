@@ -77,21 +77,17 @@ def square_root(matrix: np.ndarray) -> np.ndarray:
     return (vectors * np.sqrt(np.maximum(values, 0.0))) @ vectors.T
 
 
-def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
-    """Return the matrix with these square blocks on its diagonal."""
-    matrix, first = np.zeros((sum(map(len, blocks)),) * 2), 0
-    for block in blocks:
-        matrix[first : first + len(block), first : first + len(block)] = block
-        first += len(block)
-    return matrix
+def whitening(gram: np.ndarray, size: np.ndarray, n_rows: float, names: list[str]) -> np.ndarray:
+    """Return the upper triangular T (k, k) with T' gram T = n_rows I, or name collinear columns.
 
-
-def whitening(gram: np.ndarray, size: np.ndarray, names: list[str]) -> np.ndarray:
-    """Return the upper triangular T (k, k) with T' gram T = I, or name the collinear columns.
-
-    `size` (k,) is each column's mean square before centring, the scale of its rounding error.
+    `size` (k,) is each column's sum of squares before centring, the scale of its rounding error.
     """
-    k = len(gram)
+    k, gram, size = len(gram), gram / n_rows, size / n_rows
+    if n_rows < k:
+        raise ModelError(
+            f"{n_rows:.0f} rows cannot fit {k - 1} coefficients and a variance. "
+            "Use more rows or fewer terms."
+        )
     matrix = np.zeros((k, k))
     for j in range(k):
         is_response = j == k - 1

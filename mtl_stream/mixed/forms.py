@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from mtl_stream.errors import ModelError
 from mtl_stream.mixed.basis import Basis, whitening
 from mtl_stream.mixed.kernels import factor_units, weigh_units
 from mtl_stream.summaries.moments import Moments, pair_places
@@ -148,14 +147,8 @@ def build_forms(moments: Moments, basis: Basis | None = None) -> tuple[Forms, Ba
 
     if basis is None:
         names = [*moments.heterogeneous, *moments.common, moments.response]
-        if n_rows < k:
-            raise ModelError(
-                f"{n_rows:.0f} rows cannot fit {k - 1} coefficients and a variance. "
-                "Use more rows or fewer terms."
-            )
         gram = within + sum(row @ row.T for row in rows)
-        size = grand**2 * weight.sum()
-        basis = Basis(centre, whitening(gram / n_rows, size / n_rows, names), q, intercept)
+        basis = Basis(centre, whitening(gram, grand**2 * weight.sum(), n_rows, names), q, intercept)
     for row in rows:
         row[...] = basis.matrix.T @ row
     tail = basis.matrix[q:, q:]

@@ -14,10 +14,7 @@ _UNIDENTIFIED = 1e-13
 
 
 class ConfoundedError(ArithmeticError):
-    """The subgroup means explain a global feature completely."""
-
-    def __init__(self, column: int) -> None:
-        self.column = column
+    """The subgroup means explain a global feature completely. Its argument is the column."""
 
 
 def indicator(labels: np.ndarray, n_subgroups: int) -> Membership:

@@ -40,7 +40,6 @@ P = TypeVar("P", bound=Point)
 @dataclass(frozen=True)
 class Minimum(Generic[P]):
     point: P
-    iterations: int
     converged: bool
 
 
@@ -60,14 +59,14 @@ def minimise(
     x, point = start, evaluate(start)
     inverse, fresh = point.metric(), True
     least, stalled = np.inf, 0
-    for iteration in range(max_iterations):
+    for _ in range(max_iterations):
         step = -inverse @ point.gradient
         slope = -float(step @ point.gradient)
         rounding = 1e-14 * point.cancelled
         stalled = stalled + 1 if least < 1e-12 + rounding and slope > least / 2 else 0
         least = min(least, abs(slope))
         if 0 <= slope <= 2 * tolerance or stalled > 4:
-            return Minimum(point, iteration, True)
+            return Minimum(point, True)
 
         length, noise = 1.0, 1e-12 * (abs(point.deviance) + far) + rounding
         while slope > 0 and length > 1e-8:
@@ -80,7 +79,7 @@ def minimise(
             length *= min(0.5, max(0.1, guess))
         else:
             if fresh:
-                return Minimum(point, iteration, slope < 1e-4 + rounding)
+                return Minimum(point, slope < 1e-4 + rounding)
             inverse, fresh = point.metric(), True
             continue
 
@@ -97,7 +96,7 @@ def minimise(
         else:
             # The deviance bends downwards along this step: take a longer one next.
             inverse, fresh = inverse + np.outer(step, step) * (2 / (length**2 * slope)), False
-    return Minimum(point, max_iterations, False)
+    return Minimum(point, False)
 
 
 def factor_metric(factor: np.ndarray, precision: np.ndarray, n_units: int) -> np.ndarray:

@@ -1,6 +1,1 @@
-"""Every input format, as lazily read blocks of columns."""
-
-from mtl_stream.sources.base import Source
-from mtl_stream.sources.opening import open_source
-
-__all__ = ["Source", "open_source"]
+"""Every input format, as lazily read blocks of columns; and our own store of rows."""

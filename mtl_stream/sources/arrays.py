@@ -8,28 +8,24 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from dask.delayed import Delayed
 
-from mtl_stream.errors import DataError
-from mtl_stream.sources.base import (
+from mtl_stream.columns.blocks import (
     BLOCK_ROWS,
-    POSITION,
     Block,
     Coded,
     Column,
     Numerals,
-    Part,
     Role,
-    Source,
-    missing_in,
-    require,
-    roles_of,
-    split,
+    Roles,
+    decoded,
+    missing,
 )
+from mtl_stream.errors import DataError
+from mtl_stream.sources.base import POSITION, Parts, Source, split
 from mtl_stream.sources.cells import CellError, numbers_of
 from mtl_stream.sources.cf import decode
 
@@ -86,8 +82,7 @@ class Variable(ABC):
     def whole(self) -> np.ndarray:
         """Return all the values, decoded and flat."""
         stored = self.reader("response")(tuple(slice(0, size) for size in self.shape))
-        column = self.decode(np.array(stored).reshape(-1), "id")
-        return column.values[column.codes] if isinstance(column, Coded) else column
+        return decoded(self.decode(np.array(stored).reshape(-1), "id"))
 
     def within(self, bounds: Mapping[str, slice]) -> "Variable":
         """Return what a worker needs of this variable to read regions inside `bounds`."""
@@ -108,7 +103,6 @@ class Field:
 
     variable: Variable
     fixed: Mapping[str, int] = field(default_factory=dict)
-    response: bool = False
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -181,19 +175,17 @@ def _slabs(tile: dict[str, slice]) -> Iterator[dict[str, slice]]:
         yield from _slabs(tile | {dim: slice(start, min(start + step, span.stop))})
 
 
-def _care(item: Field, role: Role) -> Care:
-    if role == "id":
-        return "id"
+def _care(role: Role) -> Care:
     # Any column of a copy may become a response.
-    return "response" if item.response or role == "copy" else "feature"
+    return "id" if role == "id" else "feature" if role == "value" else "response"
 
 
 def read_tiles(
-    fields: Mapping[str, Field], roles: Mapping[str, Role], tiling: Tiling, numbers: range
+    fields: Mapping[str, Field], roles: Roles, tiling: Tiling, numbers: range
 ) -> Iterator[Block]:
     """Yield the rows of the tiles `numbers`."""
     readers = {
-        item.variable: item.variable.reader(_care(item, roles[name]))
+        item.variable: item.variable.reader(_care(roles[name]))
         for name, item in reversed(list(fields.items()))
     }
     for tile in (slab for number in numbers for slab in _slabs(tiling.tile(number))):
@@ -212,7 +204,7 @@ def read_tiles(
             block[name] = _spread(column, item, tile, shape)
         for lost, refusal in doubts:
             # Rows that lack another value are dropped, whatever the absent chunk held.
-            if np.any(lost & ~np.any([missing_in(column) for column in block.values()], axis=0)):
+            if np.any(lost & ~reduce(np.logical_or, map(missing, block.values()))):
                 raise refusal
         if POSITION in roles:
             places = np.ix_(*(np.arange(span.start, span.stop) for span in tile.values()))
@@ -223,8 +215,8 @@ def read_tiles(
 class ArraySource(Source):
     """Variables that share dimensions. The dimensions are columns too."""
 
-    def __init__(self, variables: Sequence[Variable], holder: str) -> None:
-        self._holder = holder
+    def __init__(self, variables: Sequence[Variable], shown: str) -> None:
+        self.shown = shown
         self._variables = {variable.name: variable for variable in variables}
         self._sizes: dict[str, int] = {}
         for variable in variables:
@@ -286,15 +278,14 @@ class ArraySource(Source):
     def table_names(self) -> Sequence[str]:
         return self._table_names
 
-    def cells(self, columns: Sequence[str]) -> tuple[dict[str, Field], dict[str, int]]:
+    def cells(self, columns: Collection[str]) -> tuple[dict[str, Field], dict[str, int]]:
         """Return the fields of `columns` and the dimensions that their rows run over."""
-        require((name for name in columns if name != POSITION), self.names, self._holder)
         fields = {name: self._fields[name] for name in columns if name != POSITION}
         for name, item in fields.items():
             variable = item.variable
             if variable.shape != tuple(self._sizes[dim] for dim in variable.dims):
                 raise DataError(
-                    f"{name!r} in {self._holder} has the shape {variable.shape}, which does not "
+                    f"{name!r} in {self.shown} has the shape {variable.shape}, which does not "
                     "match the other variables. Finish or redo the write that left it so."
                 )
             if name in self._slices:
@@ -310,26 +301,18 @@ class ArraySource(Source):
         if not spanning:
             shapes = ", ".join(f"{name!r} over {item.dims}" for name, item in fields.items())
             raise DataError(
-                f"The variables of {self._holder} do not line up as rows: {shapes}. "
+                f"The variables of {self.shown} do not line up as rows: {shapes}. "
                 "Use variables that share their dimensions."
             )
         own = [item.dims for item in fields.values() if used == set(item.dims)]
         return fields, {dim: self._sizes[dim] for dim in min(own or spanning, key=len)}
 
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
-        fields, sizes = self.cells(columns)
-        for name in fields.keys() & set(getattr(ids, "responses", ())):
-            fields[name] = replace(fields[name], response=True)
-        return self._parts(
-            fields, roles_of(columns, ids), tiling_of(fields.values(), sizes), n_parts
-        )
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
+        fields, sizes = self.cells(roles)
+        return self._parts(fields, roles, tiling_of(fields.values(), sizes), n_parts)
 
-    def _parts(
-        self, fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, n_parts: int
-    ) -> list[Part | Delayed]:
-        parts: list[Part | Delayed] = []
+    def _parts(self, fields: dict[str, Field], roles: Roles, tiling: Tiling, n_parts: int) -> Parts:
+        parts: Parts = []
         for numbers in split(math.prod(tiling.counts), n_parts):
             first, last = tiling.tile(numbers[0]), tiling.tile(numbers[-1])
             bounds = {dim: slice(first[dim].start, last[dim].stop) for dim in list(first)[:1]}

@@ -1,65 +1,62 @@
-"""What every source gives the streaming engine: lazily read blocks of columns."""
+"""What every source gives a pass: lazily read blocks of columns."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
+import dask
 import numpy as np
 from dask.delayed import Delayed
 
-from mtl_stream.errors import DataError, suggest
+from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
+from mtl_stream.errors import DataError, MtlError, suggest
+from mtl_stream.io.location import Location, fingerprint_of
 
-if TYPE_CHECKING:
-    from mtl_stream.sources.location import Location
-
-
-@dataclass(frozen=True)
-class Coded:
-    """A column of text or categories: `values[codes]`, with code -1 for a missing value.
-
-    `values` holds distinct values, may differ from block to block, and may hold some that
-    no row of the block uses. Blocks that share one `values` object are mapped only once.
-    """
-
-    codes: np.ndarray  # (rows,) signed integers
-    values: np.ndarray  # (levels,) objects (str), integers or datetime64
-
-
-# A plain column is 1-D and contiguous: floats (NaN is missing), integers, booleans or datetime64.
-Column: TypeAlias = np.ndarray | Coded
-
-# Columns of equal length. Their buffers may be reused for the next block.
-Block: TypeAlias = Mapping[str, Column]
+POSITION = "__position__"
+_PARTS_AT_ONCE = 4
 
 # The rows of one task. It travels to a worker, so it holds addresses and not open files.
 Part: TypeAlias = Callable[[], Iterator[Block]]
+# A `Delayed` computes to a `Part`. Sources backed by a Dask collection give those.
+Parts: TypeAlias = list[Part | Delayed]
 
 
 class Source(ABC):
     """A table that is read in parts."""
 
-    names: Sequence[str]
-    """The columns on offer."""
-
-    n_rows: int | None = None
-    """The number of rows, where it is known without reading them."""
+    names: Sequence[str]  # the columns on offer
+    n_rows: int | None = None  # where it is known without reading them
+    shown = "The table"  # in messages
+    stored = False  # the rows are all that `locations` hold
 
     @abstractmethod
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
-        """Split the rows, in order, into about `n_parts` parts that read only `columns`.
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
+        """Split the rows, in order, into about `n_parts` parts that read the columns in `roles`."""
 
-        `ids` are the columns whose values are identities (units, explicit categories): they
-        never pass through floats, and text files keep their spelling. A `Delayed` computes
-        to a `Part`; sources backed by a Dask collection use it.
-        """
+    def require(self, columns: Iterable[str], kind: type[MtlError] = DataError) -> None:
+        """Refuse a column that the table lacks, with an error of this `kind`, or has twice."""
+        counts = Counter([*self.names, POSITION])
+        for name in columns:
+            if not counts[name]:
+                hint = suggest(str(name), map(str, self.names))
+                raise kind(f"{self.shown} has no column {name!r}. {hint}")
+            if counts[name] > 1:
+                raise DataError(
+                    f"{self.shown} has {counts[name]} columns named {name!r}. Rename one."
+                )
+
+    def blocks(self, roles: Roles) -> Iterator[Block]:
+        """Yield all the rows, in order, in the calling thread."""
+        self.require(roles)
+        parts = self.parts(roles, 1)
+        for start in range(0, len(parts), _PARTS_AT_ONCE):
+            for part in dask.compute(*parts[start : start + _PARTS_AT_ONCE], traverse=False):
+                yield from part()
 
     def fingerprint(self) -> str | None:
         """Return a token that changes when the stored rows do, or None for data in memory."""
-        return None
+        return fingerprint_of(self.locations()) if self.stored else None
 
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
         """Return the coordinates by dimension, if `unit_columns` are the axes of a grid."""
@@ -77,86 +74,22 @@ class Source(ABC):
         """Return the columns that a copy of the whole table holds."""
         return self.names
 
-    def locations(self) -> Sequence["Location"]:
+    def require_whole(self) -> None:  # noqa: B027
+        """Refuse a table of which `table_names` would leave out a column."""
+
+    def locations(self) -> Sequence[Location]:
         """Return the files and stores that hold the rows."""
         return ()
 
 
-POSITION = "__position__"
+class StoredSource(Source):
+    """The rows of one file or store."""
 
-BLOCK_ROWS = 1 << 17
+    def __init__(self, location: Location) -> None:
+        self.location, self.shown, self.stored = location, str(location), True
 
-
-@dataclass(frozen=True)
-class Verbatim:
-    """The `ids` of a copy, where any column may later serve as an id or as a number.
-
-    Sources then give integers with gaps as masked arrays, and numbers whose spelling matters
-    as `Numerals`. The columns in `ids` are known to be identities.
-    """
-
-    ids: frozenset[str] = frozenset()
-    whole: bool = False  # the copy is meant to hold every column
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.ids
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.ids)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-
-class PassIds(frozenset[str]):
-    """The `ids` of a pass. Its `responses` are columns where a lost chunk would invent outcomes."""
-
-    responses: Collection[str] = ()
-
-
-class Numerals(Coded):
-    """Text such as `0101`, which is itself as an id and a number otherwise."""
-
-
-Role: TypeAlias = Literal["id", "value", "copy"]
-
-
-def roles_of(columns: Sequence[str], ids: Collection[str]) -> dict[str, Role]:
-    """Return how each of `columns` is to be read."""
-    other: Role = "copy" if isinstance(ids, Verbatim) else "value"
-    return {name: "id" if name in ids else other for name in columns}
-
-
-def with_gaps(values: np.ndarray, missing: np.ndarray, role: Role) -> Column:
-    """Return the column for integers or booleans that are absent where `missing` is set."""
-    if not missing.any():
-        return values
-    if role == "value":
-        return np.where(missing, np.nan, values)
-    masked = np.ma.MaskedArray(values, missing)
-    return masked if role == "copy" else as_coded(masked)
-
-
-def as_coded(column: Column) -> Coded:
-    """Return any column as codes into its distinct values."""
-    if isinstance(column, Coded):
-        return column
-    present = ~missing_in(column)
-    codes = np.full(len(column), -1, np.int32)
-    levels, codes[present] = np.unique(np.ma.getdata(column)[present], return_inverse=True)
-    return Coded(codes, levels)
-
-
-def missing_in(column: Column, rows: slice = slice(None)) -> np.ndarray:
-    """Return which of the `rows` have no value."""
-    if isinstance(column, Coded):
-        return column.codes[rows] < 0
-    return np.isnan(column[rows]) if column.dtype.kind in "fM" else np.ma.getmaskarray(column[rows])
-
-
-def length(column: Column) -> int:
-    """Return the number of rows."""
-    return len(column.codes if isinstance(column, Coded) else column)
+    def locations(self) -> Sequence[Location]:
+        return [self.location]
 
 
 def split(count: int, n_parts: int) -> list[range]:
@@ -169,11 +102,6 @@ def split(count: int, n_parts: int) -> list[range]:
     return [range(count * i // n_parts, count * (i + 1) // n_parts) for i in range(n_parts)]
 
 
-def require(columns: Iterable[str], names: Sequence[str], holder: str) -> None:
-    """Refuse columns that `holder`, whose columns are `names`, lacks or has twice."""
-    counts = Counter(names)
-    for name in columns:
-        if not counts[name]:
-            raise DataError(f"{holder} has no column {name!r}. {suggest(name, names)}")
-        if counts[name] > 1:
-            raise DataError(f"{holder} has {counts[name]} columns named {name!r}. Rename one.")
+def split_rows(n_rows: int, n_parts: int) -> list[slice]:
+    """Cut rows in memory into at most `n_parts` runs of about a block or more."""
+    return [slice(r.start, r.stop) for r in split(n_rows, min(n_parts, -(-n_rows // BLOCK_ROWS)))]

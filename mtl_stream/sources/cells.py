@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mtl_stream.sources.base import Coded, Column, Numerals, Role
-from mtl_stream.sources.columns import from_arrow
+from mtl_stream.columns.blocks import Coded, Column, Numerals, Role
+from mtl_stream.columns.conversion import from_arrow
 
 # "numerals" are ids that look like numbers and must stay text, as 0101 must.
 Kind: TypeAlias = Literal["number", "numerals", "boolean", "date", "text"]
@@ -150,7 +150,7 @@ def _spelling_matters(cells: pa.Array, values: pa.Array) -> bool:
 
 
 def _numbers(cells: pa.Array, name: str, role: Role, decimal: str | None) -> Column:
-    if role == "value":
+    if role in ("value", "response"):
         return from_arrow(_floats(cells, decimal), name, role)
     if role == "id":
         integers = _integer_ids(cells)

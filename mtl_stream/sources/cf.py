@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mtl_stream.sources.base import Coded, Column, Role, with_gaps
-from mtl_stream.sources.columns import from_numpy
+from mtl_stream.columns.blocks import Coded, Column, Role, with_gaps
+from mtl_stream.columns.conversion import from_numpy
 
 _KEYS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "dtype")
 

@@ -12,10 +12,11 @@ import numcodecs
 import numpy as np
 from awscrt.checksums import crc32c
 
-from mtl_stream.sources.location import Location
+from mtl_stream.io.location import Location
 
 _COMPRESSORS = {"blosc": numcodecs.Blosc, "zstd": numcodecs.Zstd}
 
+# The checksum is awscrt's: google-crc32c, which zarr brings, holds the GIL and is half as fast.
 # The CRC32C of any bytes followed by their own checksum.
 _CRC_RESIDUE = 0x48674BC7
 
@@ -27,17 +28,19 @@ class PlainChunks:
     compressor: str | None
     checksum: bool
 
-    def read(self, place: Location, key: str, out: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+    def read(
+        self, location: Location, key: str, out: np.ndarray, scratch: np.ndarray
+    ) -> np.ndarray:
         """Return the chunk at `key`, shaped like `out`, in the memory of `out` or `scratch`.
 
         `scratch` holds bytes, and somewhat more than a chunk has. Raises FileNotFoundError for
         an absent chunk, and ValueError or RuntimeError for a damaged one.
         """
-        if place.is_local:
-            with open(f"{place.path}/{key}", "rb", buffering=0) as file:
+        if location.is_local:
+            with open(f"{location.path}/{key}", "rb", buffering=0) as file:
                 stored = scratch[: file.readinto(scratch.data)]
         else:
-            stored = np.frombuffer(place.fs.cat_file(f"{place.path}/{key}"), np.uint8)
+            stored = np.frombuffer(location.fs.cat_file(f"{location.path}/{key}"), np.uint8)
         if self.checksum and crc32c(stored) != _CRC_RESIDUE:
             raise ValueError("its checksum does not match")
         payload = stored[: -4 if self.checksum else None]

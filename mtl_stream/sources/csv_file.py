@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from dask.delayed import Delayed
 
+from mtl_stream.columns.blocks import Block, Column, Roles
 from mtl_stream.errors import DataError
-from mtl_stream.sources.base import Block, Column, Part, Role, require, roles_of
+from mtl_stream.io.location import Location
+from mtl_stream.sources.base import Parts, StoredSource
 from mtl_stream.sources.cells import (
     SCAN_BYTES,
     CellError,
@@ -25,7 +26,6 @@ from mtl_stream.sources.cells import (
     read_cells,
 )
 from mtl_stream.sources.dialect import Dialect, sniff
-from mtl_stream.sources.location import Location, StoredSource
 
 ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 FSSPEC_CODECS = {".xz": "xz", ".zip": "zip"}
@@ -36,20 +36,20 @@ _BLOCK_BYTES = 1 << 21
 _LEAST_PART_BYTES = 1 << 24
 
 
-def _suffix(place: Location) -> str:
-    return "." + place.name.rpartition(".")[2].lower()
+def _suffix(location: Location) -> str:
+    return "." + location.name.rpartition(".")[2].lower()
 
 
 @contextmanager
-def _stream(place: Location, start: int = 0, stop: int | None = None) -> Iterator[pa.NativeFile]:
+def _stream(location: Location, start: int = 0, stop: int | None = None) -> Iterator[pa.NativeFile]:
     """Open the decompressed bytes from `start`. Only a plain file can have a `stop`."""
-    with place.guard(), ExitStack() as stack:
-        if codec := FSSPEC_CODECS.get(_suffix(place)):
-            raw = stack.enter_context(place.fs.open(place.path, compression=codec))
+    with location.guard(), ExitStack() as stack:
+        if codec := FSSPEC_CODECS.get(_suffix(location)):
+            raw = stack.enter_context(location.fs.open(location.path, compression=codec))
             stream = pa.PythonFile(raw, "r")
         else:
-            stream = stack.enter_context(place.open())
-        if codec := ARROW_CODECS.get(_suffix(place)):
+            stream = stack.enter_context(location.open())
+        if codec := ARROW_CODECS.get(_suffix(location)):
             stream = pa.CompressedInputStream(stream, codec)
         if stop is None:
             stream.read(start)
@@ -59,10 +59,8 @@ def _stream(place: Location, start: int = 0, stop: int | None = None) -> Iterato
 class _Reader:
     """Reads a range of one file's bytes."""
 
-    def __init__(
-        self, place: Location, dialect: Dialect, roles: dict[str, Role], kinds: Kinds
-    ) -> None:
-        self._place, self._roles, self._kinds = place, roles, kinds
+    def __init__(self, location: Location, dialect: Dialect, roles: Roles, kinds: Kinds) -> None:
+        self._location, self._roles, self._kinds = location, roles, kinds
         self._dialect = replace(dialect, sample=[])
 
     def _options(self, ragged: list[str]) -> dict[str, Any]:
@@ -92,18 +90,18 @@ class _Reader:
 
     def batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
         ragged: list[str] = []
-        with _stream(self._place, start, stop) as stream:
+        with _stream(self._location, start, stop) as stream:
             try:
                 with pa.csv.open_csv(stream, **self._options(ragged)) as reader:
                     yield from (batch for batch in reader if batch.num_rows)
             except pa.ArrowInvalid as error:
                 if ragged:
                     raise DataError(
-                        f"{self._place} has {len(self._dialect.names)} columns and a row of "
+                        f"{self._location} has {len(self._dialect.names)} columns and a row of "
                         f"{ragged[0]}. Mend or remove that row."
                     ) from None
                 if "UTF8" in str(error):
-                    raise DataError(f"{self._place} is not UTF-8. Save it as UTF-8.") from None
+                    raise DataError(f"{self._location} is not UTF-8. Save it as UTF-8.") from None
                 if "Empty CSV" not in str(error):
                     raise
 
@@ -115,7 +113,7 @@ class _Reader:
         except CellError as error:
             where = "" if row is None else f", row {row + error.row + 1:,} below the header,"
             raise DataError(
-                f"Column {name!r} of {self._place}{where} holds {error}. Write numbers without "
+                f"Column {name!r} of {self._location}{where} holds {error}. Write numbers without "
                 "units or thousands separators, and leave missing values empty."
                 + " If it holds ids, name it in ids=."
                 * (self._roles[name] == "copy")
@@ -125,14 +123,14 @@ class _Reader:
         for cells in batch.columns:
             last = cells[-1].as_py() or ""
             if _TOTAL.fullmatch(last) and pc.index(cells, last).as_py() == len(cells) - 1:
-                raise DataError(f"{self._place} ends with a row of totals, {last!r}. Remove it.")
+                raise DataError(f"{self._location} ends with a row of totals, {last!r}. Remove it.")
 
     def __call__(self, start: int, stop: int | None) -> Iterator[Block]:
         row, batch = 0 if start == self._dialect.start else None, None
         for batch in self.batches(start, stop):
             yield {name: self._column(batch.column(name), name, row) for name in self._roles}
             row = None if row is None else row + batch.num_rows
-        if batch is not None and stop in (None, self._place.size()):
+        if batch is not None and stop in (None, self._location.size()):
             self._refuse_totals(batch)
 
 
@@ -142,11 +140,11 @@ class CsvSource(StoredSource):
     agreed: Kinds | None = None
     """What the columns hold in the files that this one is read with."""
 
-    def __init__(self, place: Location) -> None:
-        super().__init__(place)
-        with _stream(place) as stream:
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        with _stream(location) as stream:
             head = stream.read(_HEAD_BYTES)
-        self._dialect = sniff(head, whole=len(head) < _HEAD_BYTES, shown=str(place))
+        self._dialect = sniff(head, whole=len(head) < _HEAD_BYTES, shown=str(location))
         self.names = self._dialect.names
 
     def table_names(self) -> Sequence[str]:
@@ -156,10 +154,10 @@ class CsvSource(StoredSource):
         return self.names[:-1] if blank else self.names
 
     def _scan(self, name: str) -> Iterator[pa.Array]:
-        reader = _Reader(self.place, self._dialect, {name: "id"}, {})
+        reader = _Reader(self.location, self._dialect, {name: "id"}, {})
         return (batch.column(name) for batch in reader.batches(self._dialect.start, None))
 
-    def survey(self, roles: Mapping[str, Role], *, scan: bool) -> Kinds:
+    def survey(self, roles: Roles, *, scan: bool) -> Kinds:
         """Return what the columns hold, by their first cells or, with `scan`, by every id."""
         kinds = {}
         for name, role in roles.items():
@@ -186,23 +184,20 @@ class CsvSource(StoredSource):
 
     def _cuts(self, n_parts: int) -> list[int | None]:
         start = self._dialect.start
-        if _suffix(self.place) in ARROW_CODECS | FSSPEC_CODECS or self._dialect.multiline:
+        if _suffix(self.location) in ARROW_CODECS | FSSPEC_CODECS or self._dialect.multiline:
             return [start, None]
-        with _stream(self.place) as file:
+        with _stream(self.location) as file:
             size = file.size()
             count = min(n_parts, size // _LEAST_PART_BYTES)
             cuts = [self._row_after(file, size * i // count) for i in range(1, count)]
         return [start, *filter(None, cuts), size]
 
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
-        require(columns, self.names, str(self.place))
-        roles, agreed = roles_of(columns, ids), self.agreed
-        kinds = self.survey(roles, scan=agreed is None and self.place.size() <= SCAN_BYTES)
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
+        agreed = self.agreed
+        kinds = self.survey(roles, scan=agreed is None and self.location.size() <= SCAN_BYTES)
         # The other files decide an id's spelling, and what this file's cells leave open.
         for name, kind in (agreed or {}).items():
             if name not in kinds or (roles[name] == "id" and kinds[name] == "number"):
                 kinds[name] = kind
-        reader = _Reader(self.place, self._dialect, roles, kinds)
+        reader = _Reader(self.location, self._dialect, roles, kinds)
         return [partial(reader, *span) for span in itertools.pairwise(self._cuts(n_parts))]  # type: ignore[arg-type]

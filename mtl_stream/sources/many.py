@@ -1,29 +1,19 @@
 """Several tables read as one: files, Hive partitions, or a table for each unit."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from dask.delayed import Delayed, delayed
 
+from mtl_stream.columns.blocks import Block, Coded, Column, Role, Roles, length, take
 from mtl_stream.errors import DataError
-from mtl_stream.sources.base import (
-    Block,
-    Coded,
-    Column,
-    Part,
-    Role,
-    Source,
-    Verbatim,
-    length,
-    require,
-    roles_of,
-    split,
-)
+from mtl_stream.io.location import Location
+from mtl_stream.sources.base import Part, Parts, Source, split
 from mtl_stream.sources.cells import SCAN_BYTES, Kinds
 from mtl_stream.sources.csv_file import CsvSource
-from mtl_stream.sources.location import Location, fingerprint_of
 
 UNIT = "unit"
 
@@ -39,7 +29,12 @@ class Member:
 
     open: Callable[[], Source]
     shown: str
-    place: Location | None = None
+    location: Location | None = None
+
+    def source(self) -> Source:
+        source = self.open()
+        source.shown = self.shown
+        return source
 
 
 def _one(column: Column, place: int) -> Column:
@@ -50,42 +45,28 @@ def _one(column: Column, place: int) -> Column:
     return replace(column, codes=np.array([min(code, 0)], np.int8), values=column.values[code:][:1])
 
 
-def _repeat(column: Column, n_rows: int) -> Column:
-    if isinstance(column, Coded):
-        return replace(column, codes=column.codes.repeat(n_rows))
-    return column.repeat(n_rows)
-
-
 def _labelled(labels: Block, part: Part) -> Iterator[Block]:
     for block in part():
-        n_rows = length(next(iter(block.values())))
-        yield {**block, **{name: _repeat(column, n_rows) for name, column in labels.items()}}
+        yield {**block, **take(labels, np.zeros(length(block), np.int8))}
 
 
 @dataclass(frozen=True)
 class _Request:
     """What to read from each table."""
 
-    columns: Sequence[str]
-    ids: Collection[str]
+    roles: Roles
     kinds: Kinds
 
-    def parts(self, member: Member, labels: Block, n_parts: int) -> list[Part | Delayed]:
-        source = member.open()
-        require(self.columns, source.names, member.shown)
-        whole = isinstance(self.ids, Verbatim) and self.ids.whole
-        if whole and (extra := set(source.table_names()) - {*self.columns, *labels}):
-            raise DataError(
-                f"{member.shown} has the column {min(extra)!r}, which the first table lacks. "
-                "Add it there, or choose the columns to keep with columns=."
-            )
+    def parts(self, member: Member, labels: Block, n_parts: int) -> Parts:
+        source = member.source()
+        source.require(self.roles)
         if isinstance(source, CsvSource):
             source.agreed = self.kinds
-        columns = self.columns or source.table_names()[:1]  # something must count the rows
+        roles = self.roles or {source.table_names()[0]: "copy"}  # something must count the rows
         label = partial(partial, _labelled, labels)
         return [
             delayed(label)(part) if isinstance(part, Delayed) else label(part)
-            for part in source.parts(columns, ids=self.ids, n_parts=n_parts)
+            for part in source.parts(roles, n_parts)
         ]
 
     def blocks(self, members: Sequence[tuple[Member, Block]]) -> Iterator[Block]:
@@ -99,46 +80,51 @@ class ManySource(Source):
 
     def __init__(self, members: Sequence[Member], labels: Mapping[str, Label]) -> None:
         self._members, self._first = members, members[0].open()
+        self.stored = all(member.location for member in members)
         self._labels = {name: labels[name] for name in labels if name not in self._first.names}
-        self.names = [*self._first.names, *self._labels]
+        self.names, self.shown = [*self._first.names, *self._labels], members[0].shown
 
     def table_names(self) -> Sequence[str]:
         # Beside partition keys, file names such as part-0 mean nothing.
         labels = [name for name in self._labels if name != UNIT or len(self._labels) == 1]
         return [*self._first.table_names(), *labels]
 
-    def _survey(self, roles: Mapping[str, Role]) -> Kinds:
+    def require_whole(self) -> None:
+        for member in self._members[1:]:
+            if extra := set(member.open().table_names()) - set(self.table_names()):
+                raise DataError(
+                    f"{member.shown} has the column {min(extra)!r}, which the first table lacks. "
+                    "Add it there, or choose the columns to keep with columns=."
+                )
+
+    def _survey(self, roles: Roles) -> Kinds:
         """Return what the columns of text files hold, so that all the files read them alike."""
         if not isinstance(self._first, CsvSource):
             return {}
         ids = {name: role for name, role in roles.items() if role == "id"}
-        scan = self._first.place.size() * len(self._members) <= SCAN_BYTES
+        scan = self._first.location.size() * len(self._members) <= SCAN_BYTES
         sampled = {0, *(span[-1] for span in split(len(self._members), _SAMPLED_TABLES))}
         kinds: Kinds = {}
         for place, member in enumerate(self._members):
             # Once an id is known to be text, no further file can change that.
             open_ids = {n: r for n, r in ids.items() if scan and kinds.get(n, "number") == "number"}
             asked = roles if place in sampled else open_ids
-            if asked and isinstance(source := member.open(), CsvSource):
-                require(asked, source.names, member.shown)
+            if asked and isinstance(source := member.source(), CsvSource):
+                source.require(asked)
                 for name, kind in source.survey(asked, scan=scan).items():
                     if kinds.get(name, "number") == "number":
                         kinds[name] = kind
         return kinds
 
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
-        require(columns, self.names, self._members[0].shown)
-        roles = roles_of(columns, ids)
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
         whole = {name: self._labels[name](roles[name]) for name in roles if name in self._labels}
         members = [
             (member, {name: _one(column, place) for name, column in whole.items()})
             for place, member in enumerate(self._members)
         ]
         own = {name: role for name, role in roles.items() if name not in whole}
-        request = _Request(list(own), ids, self._survey(own))
-        if len(members) >= n_parts and all(member.place for member in self._members):
+        request = _Request(own, self._survey(own))
+        if len(members) >= n_parts and self.stored:
             spans = split(len(members), n_parts)
             return [partial(request.blocks, members[s.start : s.stop]) for s in spans]
         each = -(-n_parts // len(members))
@@ -154,12 +140,5 @@ class ManySource(Source):
         return grid
 
     def locations(self) -> Sequence[Location]:
-        return [
-            place
-            for member in self._members
-            for place in ([member.place] if member.place else member.open().locations())
-        ]
-
-    def fingerprint(self) -> str | None:
-        stored = all(member.place for member in self._members)
-        return fingerprint_of(self.locations()) if stored else None
+        each = ([m.location] if m.location else m.open().locations() for m in self._members)
+        return list(chain.from_iterable(each))

@@ -7,11 +7,17 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
+from mtl_stream.columns.conversion import from_numpy
 from mtl_stream.errors import DataError
+from mtl_stream.io.location import Location, StorageOptions, locate
+from mtl_stream.sources.arrow_table import ArrowSource
 from mtl_stream.sources.base import Source
-from mtl_stream.sources.location import locate
-from mtl_stream.storage import Options
+from mtl_stream.sources.many import UNIT, ManySource, Member
+from mtl_stream.sources.pandas_frame import DaskFrameSource, PandasSource
+from mtl_stream.sources.paths import member_at, open_path
 
 
 def _is(data: Any, library: str, *classes: str) -> bool:
@@ -30,24 +36,22 @@ def _is_column(data: Any) -> bool:
     )
 
 
-def _open_tables(tables: Sequence[Any], units: Sequence[Any] | None, options: Options) -> Source:
-    from mtl_stream.sources.columns import from_numpy
-    from mtl_stream.sources.many import UNIT, ManySource, Member
-    from mtl_stream.sources.paths import member_at
-
+def _open_tables(
+    tables: Sequence[Any], units: Sequence[Any] | None, options: StorageOptions
+) -> Source:
     if not tables:
         raise DataError("There are no rows: the collection of tables is empty.")
     members = [
         member_at(locate(table, options))
         if isinstance(table, str | os.PathLike)
-        else Member(partial(open_source, table, storage_options=options), f"The table {key!r}")
+        else Member(partial(open_source, table, options), f"The table {key!r}")
         for key, table in zip(units or range(len(tables)), tables, strict=True)
     ]
     labels = {UNIT: partial(from_numpy, np.fromiter(units, object), UNIT)} if units else {}
     return ManySource(members, labels)
 
 
-def _open_mapping(data: Mapping[Any, Any], options: Options) -> Source:
+def _open_mapping(data: Mapping[Any, Any], options: StorageOptions) -> Source:
     values = list(data.values())
     if any(isinstance(value, Number) for value in values):
         raise DataError(
@@ -57,49 +61,36 @@ def _open_mapping(data: Mapping[Any, Any], options: Options) -> Source:
     if not values or not all(map(_is_column, values)):
         return _open_tables(values, list(data), options)
     if all(_is(value, "pandas", "Series") for value in values):
-        import pandas as pd
-
         return open_source(pd.DataFrame(data))
     from mtl_stream.sources.xarray_data import from_arrays
 
     return from_arrays(data)
 
 
-def open_source(data: Any, *, storage_options: Options = None) -> Source:
+def open_source(data: Any, options: StorageOptions = None) -> Source:
     """Return the source for a path, a glob, a URL, an object in memory, or several of them."""
     if isinstance(data, Source):
         return data
-    if isinstance(data, str | os.PathLike):
-        from mtl_stream.sources.paths import open_path
-
-        return open_path(locate(data, storage_options))
+    if isinstance(data, str | os.PathLike | Location):
+        return open_path(locate(data, options))
     if _is(data, "pandas", "DataFrame") or _is(data, "dask", "DataFrame"):
-        from mtl_stream.sources.pandas_frame import DaskFrameSource, PandasSource
-
         return DaskFrameSource(data) if _is(data, "dask", "DataFrame") else PandasSource(data)
-    if _is(data, "polars", "DataFrame", "LazyFrame"):
-        from mtl_stream.sources.arrow_table import PolarsSource
-
-        return PolarsSource(data)
     if _is(data, "xarray", "Dataset", "DataArray"):
         from mtl_stream.sources.xarray_data import XarraySource
 
         if _is(data, "xarray", "DataArray"):
             data = data.to_dataset(name=data.name or "value")
         return XarraySource(data)
-    if _is(data, "pyarrow", "Dataset") or hasattr(data, "__arrow_c_stream__"):
-        import pyarrow as pa
-
-        from mtl_stream.sources.arrow_table import ArrowSource
-
-        if not _is(data, "pandas", "Series") and not _is(data, "polars", "Series"):
-            return ArrowSource(data if _is(data, "pyarrow", "Dataset") else pa.table(data))
+    if _is(data, "pyarrow", "Dataset") or _is(data, "polars", "DataFrame", "LazyFrame"):
+        return ArrowSource(data)
+    if hasattr(data, "__arrow_c_stream__") and type(data).__name__ != "Series":
+        return ArrowSource(pa.table(data))
     if _is(data, "zarr", "Group") and hasattr(data.store, "root"):
         return open_source(data.store.root / data.path)
     if isinstance(data, Mapping):
-        return _open_mapping(data, storage_options)
+        return _open_mapping(data, options)
     if isinstance(data, list | tuple):
-        return _open_tables(data, None, storage_options)
+        return _open_tables(data, None, options)
     if _is(data, "numpy", "ndarray") or _is(data, "dask", "Array"):
         if data.dtype.names:
             return _open_mapping({name: data[name] for name in data.dtype.names}, None)

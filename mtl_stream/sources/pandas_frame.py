@@ -1,26 +1,16 @@
 """pandas and Dask DataFrames."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from dask.delayed import Delayed, delayed
+from dask.delayed import delayed
 
-from mtl_stream.sources.base import (
-    BLOCK_ROWS,
-    Block,
-    Coded,
-    Column,
-    Part,
-    Role,
-    Source,
-    require,
-    roles_of,
-    split,
-)
-from mtl_stream.sources.columns import SharedLevels, block_rows, from_pandas
+from mtl_stream.columns.blocks import Block, Coded, Column, Roles
+from mtl_stream.columns.conversion import SharedLevels, block_rows, from_pandas
+from mtl_stream.sources.base import Part, Parts, Source, split_rows
 
 
 def _names(frame: pd.DataFrame) -> list[str]:
@@ -45,7 +35,7 @@ def _is_text(values: Any) -> bool:
     return isinstance(values.dtype, pd.StringDtype) or str(values.dtype).endswith("string[pyarrow]")
 
 
-def _blocks(arrays: dict[str, Any], roles: dict[str, Role], n_rows: int) -> Iterator[Block]:
+def _blocks(arrays: dict[str, Any], roles: Roles) -> Iterator[Block]:
     # Converted whole, so that every block shares one array of levels.
     categories = {
         name: from_pandas(values, name, "id")
@@ -62,53 +52,40 @@ def _blocks(arrays: dict[str, Any], roles: dict[str, Role], n_rows: int) -> Iter
             return text[name](pa.array(arrays[name][rows]))
         return from_pandas(arrays[name][rows], name, roles[name])
 
-    for start in range(0, n_rows, step):
+    for start in range(0, len(next(iter(arrays.values()))), step):
         yield {name: read(name, slice(start, start + step)) for name in roles}
 
 
 class PandasSource(Source):
     """A pandas DataFrame. Named levels of its index count as columns."""
 
+    shown = "The DataFrame"
+
     def __init__(self, frame: pd.DataFrame) -> None:
         self._frame = frame
         self.names = _names(frame)
         self.n_rows = len(frame)
 
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
-        require(columns, self.names, "The DataFrame")
-        arrays, roles, n_rows = (
-            _arrays(self._frame, columns),
-            roles_of(columns, ids),
-            len(self._frame),
-        )
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
         return [
-            partial(
-                _blocks,
-                {name: values[rows.start : rows.stop] for name, values in arrays.items()},
-                roles,
-                len(rows),
-            )
-            for rows in split(n_rows, min(n_parts, -(-n_rows // BLOCK_ROWS)))
+            _partition(self._frame.iloc[s], roles) for s in split_rows(len(self._frame), n_parts)
         ]
 
 
-def _partition(frame: pd.DataFrame, roles: dict[str, Role]) -> Part:
-    return partial(_blocks, _arrays(frame, roles), roles, len(frame))
+def _partition(frame: pd.DataFrame, roles: Roles) -> Part:
+    return partial(_blocks, _arrays(frame, roles), roles)
 
 
 class DaskFrameSource(Source):
     """A Dask DataFrame. Each partition is a part, so that few are in memory at once."""
 
+    shown = "The DataFrame"
+
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = _names(frame._meta)
 
-    def parts(
-        self, columns: Sequence[str], *, ids: Collection[str], n_parts: int
-    ) -> list[Part | Delayed]:
-        require(columns, self.names, "The DataFrame")
-        used = self._frame[[name for name in self._frame.columns if str(name) in columns]]
-        to_part = delayed(partial(_partition, roles=roles_of(columns, ids)), name="partition")
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
+        used = self._frame[[name for name in self._frame.columns if str(name) in roles]]
+        to_part = delayed(partial(_partition, roles=roles), name="partition")
         return [to_part(partition) for partition in used.to_delayed()]

@@ -10,13 +10,14 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from mtl_stream.columns.blocks import Column, Role
 from mtl_stream.errors import DataError, StoreError, suggest
-from mtl_stream.sources.base import Column, Role, Source
+from mtl_stream.io.atomic import REPLACED
+from mtl_stream.io.location import Location
+from mtl_stream.sources.base import Source
 from mtl_stream.sources.cells import CellError, kind_of, read_cells
 from mtl_stream.sources.csv_file import CsvSource
-from mtl_stream.sources.location import Location
 from mtl_stream.sources.many import UNIT, Label, ManySource, Member
-from mtl_stream.storage import REPLACED
 
 _FORMATS = {
     **dict.fromkeys(["csv", "tsv", "tab"], "CSV"),
@@ -35,33 +36,33 @@ def _stem_and_suffix(name: str) -> tuple[str, str]:
     return name[: match.start()], (match[1] or "").lower()
 
 
-def names_a_table(place: Location) -> bool:
+def names_a_table(location: Location) -> bool:
     """Return whether the name ends as that of a CSV, Parquet or NetCDF file does."""
-    return _stem_and_suffix(place.name)[1] in _FORMATS
+    return _stem_and_suffix(location.name)[1] in _FORMATS
 
 
-def _is_zarr(place: Location) -> bool:
-    return any(place.fs.isfile((place / marker).path) for marker in _ZARR_MARKERS)
+def _is_zarr(location: Location) -> bool:
+    return any(location.fs.isfile((location / marker).path) for marker in _ZARR_MARKERS)
 
 
-def _open_file(place: Location) -> Source:
-    suffix = _stem_and_suffix(place.name)[1]
+def _open_file(location: Location) -> Source:
+    suffix = _stem_and_suffix(location.name)[1]
     if suffix in ("xls", "xlsx", "ods", "json", "jsonl", "pkl", "pickle", "feather", "arrow"):
         raise DataError(
-            f"{place} is not Zarr, Parquet, CSV or NetCDF. Save it as one of these, or read it "
+            f"{location} is not Zarr, Parquet, CSV or NetCDF. Save it as one of these, or read it "
             "yourself and pass the table."
         )
-    with place.guard():
-        form = _FORMATS.get(suffix) or _SIGNATURES.get(place.fs.cat_file(place.path, 0, 4))
+    with location.guard():
+        form = _FORMATS.get(suffix) or _SIGNATURES.get(location.fs.cat_file(location.path, 0, 4))
     if form == "Parquet":
         from mtl_stream.sources.parquet_file import ParquetSource
 
-        return ParquetSource(place)
+        return ParquetSource(location)
     if form == "NetCDF":
         from mtl_stream.sources.xarray_data import NetcdfSource
 
-        return NetcdfSource(place)
-    return CsvSource(place)
+        return NetcdfSource(location)
+    return CsvSource(location)
 
 
 def _is_hidden(relative: str) -> bool:
@@ -115,8 +116,8 @@ def _open_many(root: Location, paths: Sequence[str]) -> Source:
     def natural(path: str) -> list[tuple[int, str]]:
         return [(int(p) if p.isdecimal() else -1, p) for p in re.split(r"(\d+)", path)]
 
-    places = [root.at(path) for path in sorted(paths, key=natural)]
-    relative = [place.path.removeprefix(root.path).lstrip("/") for place in places]
+    locations = [root.at(path) for path in sorted(paths, key=natural)]
+    relative = [location.path.removeprefix(root.path).lstrip("/") for location in locations]
     stems = [_stem_and_suffix(name)[0] for name in relative]
     if (twice := Counter(stems).most_common(1)[0])[1] > 1:
         raise DataError(
@@ -135,47 +136,47 @@ def _open_many(root: Location, paths: Sequence[str]) -> Source:
     if not cells:
         cells[UNIT] = list(stems)
     labels: dict[str, Label] = {name: partial(_label, name, cells[name]) for name in cells}
-    return ManySource([member_at(place) for place in places], labels)
+    return ManySource([member_at(location) for location in locations], labels)
 
 
-def member_at(place: Location) -> Member:
+def member_at(location: Location) -> Member:
     """Return a table that is opened when it is read."""
-    return Member(partial(open_path, place), str(place), place)
+    return Member(partial(open_path, location), str(location), location)
 
 
-def _absent(place: Location) -> Exception:
-    folder = posixpath.dirname(place.path)
+def _absent(location: Location) -> Exception:
+    folder = posixpath.dirname(location.path)
     hint = "Check the path."
-    if place.is_local and place.fs.isdir(folder):
-        names = [posixpath.basename(path) for path in place.fs.ls(folder)]
-        if place.name + REPLACED in names:
-            hint = f"A write was interrupted; the earlier store is at {place}{REPLACED}."
-        elif any(name.startswith(f"{place.name}.partial-") for name in names):
+    if location.is_local and location.fs.isdir(folder):
+        names = [posixpath.basename(path) for path in location.fs.ls(folder)]
+        if location.name + REPLACED in names:
+            hint = f"A write was interrupted; the earlier store is at {location}{REPLACED}."
+        elif any(name.startswith(f"{location.name}.partial-") for name in names):
             hint = "Its writing was interrupted, or is still going on."
-        elif (nearest := suggest(place.name, names)).startswith("Did"):
+        elif (nearest := suggest(location.name, names)).startswith("Did"):
             hint = nearest
-    return DataError(f"{place} does not exist. {hint}")
+    return DataError(f"{location} does not exist. {hint}")
 
 
-def open_path(place: Location) -> Source:
+def open_path(location: Location) -> Source:
     """Return the source for a file, a store, a folder or a glob."""
-    with place.guard():
-        place.fs.invalidate_cache(place.path)
-        if names_a_table(place) and place.fs.isfile(place.path):
-            return _open_file(place)
-        if _is_zarr(place):
+    with location.guard():
+        location.fs.invalidate_cache(location.path)
+        if names_a_table(location) and location.fs.isfile(location.path):
+            return _open_file(location)
+        if _is_zarr(location):
             from mtl_stream.sources.zarr_store import ZarrSource
 
-            return ZarrSource(place)
-        if place.fs.isfile(place.path):
-            return _open_file(place)
-        if place.fs.isdir(place.path):
-            return _open_many(place, _tables_in(place))
-        if not has_magic(place.path):
-            place.is_local or place.fs.info(place.path)  # raises the store's own reason
-            raise _absent(place)
-        root = place.at(posixpath.dirname(re.split(r"[*?\[]", place.path)[0]))
-        found = place.fs.glob(place.path, detail=True)
+            return ZarrSource(location)
+        if location.fs.isfile(location.path):
+            return _open_file(location)
+        if location.fs.isdir(location.path):
+            return _open_many(location, _tables_in(location))
+        if not has_magic(location.path):
+            location.is_local or location.fs.info(location.path)  # raises the store's own reason
+            raise _absent(location)
+        root = location.at(posixpath.dirname(re.split(r"[*?\[]", location.path)[0]))
+        found = location.fs.glob(location.path, detail=True)
         paths: list[str] = []
         for path, details in found.items():
             if _is_hidden(path.removeprefix(root.path).lstrip("/")):
@@ -183,5 +184,5 @@ def open_path(place: Location) -> Source:
             whole = details["type"] != "directory" or _is_zarr(root.at(path))
             paths += [path] if whole else _tables_in(root.at(path))
         if not paths:
-            raise DataError(f"No file matches {place}. Check the pattern.")
+            raise DataError(f"No file matches {location}. Check the pattern.")
         return _open_many(root, list(dict.fromkeys(paths)))

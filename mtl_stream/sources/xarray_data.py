@@ -11,10 +11,13 @@ from typing import Any
 import dask
 import numpy as np
 import xarray as xr
-from dask.delayed import Delayed, delayed
+from dask.delayed import delayed
 
+from mtl_stream.columns.blocks import Roles
 from mtl_stream.errors import DataError
 from mtl_stream.extras import import_extra
+from mtl_stream.io.atomic import kind_in
+from mtl_stream.io.location import Location, locate
 from mtl_stream.sources.arrays import (
     ArraySource,
     Care,
@@ -25,10 +28,8 @@ from mtl_stream.sources.arrays import (
     Variable,
     read_tiles,
 )
-from mtl_stream.sources.base import Part, Role
+from mtl_stream.sources.base import Part, Parts, StoredSource
 from mtl_stream.sources.levels import with_levels
-from mtl_stream.sources.location import Location, StoredSource, locate
-from mtl_stream.storage import stamp
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +38,14 @@ class XarrayVariable(Variable):
 
     data: Any
     origin: Mapping[str, int] = field(default_factory=dict)
-    place: Location | None = None
+    location: Location | None = None
 
     def _read(self, region: Region) -> np.ndarray:
         starts = (self.origin.get(dim, 0) for dim in self.dims)
         own = tuple(slice(s.start - o, s.stop - o) for s, o in zip(region, starts, strict=True))
-        if self.place is None:
+        if self.location is None:
             return self.data[own].values
-        with self.place.guard():
+        with self.location.guard():
             return self.data[own].values
 
     def reader(self, care: Care) -> Reader:
@@ -56,7 +57,7 @@ class XarrayVariable(Variable):
         return replace(self, data=self.data.isel(own), origin=origin)
 
 
-def _variable(name: str, data: xr.Variable, place: Location | None) -> XarrayVariable:
+def _variable(name: str, data: xr.Variable, location: Location | None) -> XarrayVariable:
     dims = tuple(map(str, data.dims))
     if data.chunks is not None:
         chunks = tuple(max(1, *sizes) for sizes in data.chunks)
@@ -66,11 +67,13 @@ def _variable(name: str, data: xr.Variable, place: Location | None) -> XarrayVar
         chunks = None
     # Attributes that xarray has applied are no longer among `attrs`, but for our unit of time.
     attrs = {k: v for k, v in data.attrs.items() if data.dtype.kind != "M" or k == "column"}
-    return XarrayVariable(name, dims, data.shape, chunks, attrs, data.to_base_variable(), {}, place)
+    return XarrayVariable(
+        name, dims, data.shape, chunks, attrs, data.to_base_variable(), {}, location
+    )
 
 
 def _computed_part(
-    fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, number: int, *pieces: Any
+    fields: dict[str, Field], roles: Roles, tiling: Tiling, number: int, *pieces: Any
 ) -> Part:
     """Return the part for one tile, given the tile's piece of each variable."""
     tile = tiling.tile(number)
@@ -92,24 +95,22 @@ def _computed_part(
 class XarraySource(ArraySource):
     """A Dataset in memory, on disk or backed by Dask."""
 
-    def __init__(self, dataset: xr.Dataset, place: Location | None = None) -> None:
+    def __init__(self, dataset: xr.Dataset, location: Location | None = None) -> None:
         self._dataset = dataset
         # A MultiIndex is there through its levels.
         stacked = {dim for dim, index in dataset.indexes.items() if index.nlevels > 1}
         self._stacked = stacked & set(dataset.dims)
         variables: list[Variable] = [
-            _variable(str(name), data, place)
+            _variable(str(name), data, location)
             for name, data in dataset.variables.items()
             if name not in self._stacked
         ]
-        self._ours = dataset.attrs.get("kind") == stamp("rows")["kind"]
+        self._ours = kind_in(dataset.attrs) == "rows"
         if self._ours:
             variables = with_levels(variables, dataset.attrs)
-        super().__init__(variables, str(place or "The Dataset"))
+        super().__init__(variables, str(location or "The Dataset"))
 
-    def _parts(
-        self, fields: dict[str, Field], roles: dict[str, Role], tiling: Tiling, n_parts: int
-    ) -> list[Part | Delayed]:
+    def _parts(self, fields: dict[str, Field], roles: Roles, tiling: Tiling, n_parts: int) -> Parts:
         for name in fields:
             # Its places 0, 1, 2 ... would mean other cells in any other selection.
             if name in self._stacked and roles[name] == "id":
@@ -136,7 +137,7 @@ class XarraySource(ArraySource):
         bare = {v: replace(v, data=None) if v in pieces else v for v in variables}
         empty = {name: Field(bare[item.variable], item.fixed) for name, item in fields.items()}
         to_part = delayed(partial(_computed_part, empty, roles, tiling), name="tile")
-        parts: list[Part | Delayed] = []
+        parts: Parts = []
         for number in range(math.prod(tiling.counts)):
             at = {dim: s.start // tiling.steps[dim] for dim, s in tiling.tile(number).items()}
             own = (
@@ -154,22 +155,22 @@ class XarraySource(ArraySource):
 class NetcdfSource(StoredSource, XarraySource):
     """One NetCDF file. Values are decoded block by block, so that ids never become floats."""
 
-    def __init__(self, place: Location) -> None:
-        StoredSource.__init__(self, place)
-        with place.guard():
-            classic = place.fs.cat_file(place.path, 0, 3) == b"CDF"
-            if not classic and not (place.is_local and find_spec("netCDF4")):
+    def __init__(self, location: Location) -> None:
+        StoredSource.__init__(self, location)
+        with location.guard():
+            classic = location.fs.cat_file(location.path, 0, 3) == b"CDF"
+            if not classic and not (location.is_local and find_spec("netCDF4")):
                 for module in ("h5netcdf", "h5py"):
                     import_extra(module, extra="netcdf", purpose="Reading NetCDF-4")
             dataset = xr.open_dataset(
-                place.path if place.is_local else place.fs.open(place.path),
+                location.path if location.is_local else location.fs.open(location.path),
                 mask_and_scale=False,
                 decode_times=False,
                 decode_timedelta=False,
                 cache=False,
                 create_default_indexes=False,
             )
-        XarraySource.__init__(self, dataset, place)
+        XarraySource.__init__(self, dataset, location)
 
 
 def from_arrays(arrays: Mapping[Any, Any]) -> XarraySource:

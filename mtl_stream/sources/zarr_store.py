@@ -12,15 +12,15 @@ import numpy as np
 import zarr
 
 from mtl_stream.errors import StoreError
+from mtl_stream.io.atomic import kind_in
+from mtl_stream.io.location import Location
+from mtl_stream.io.stores import check_version, open_group
 from mtl_stream.sources.absent import held_fill_value
 from mtl_stream.sources.arrays import ArraySource, Care, Reader, Region, Variable
+from mtl_stream.sources.base import StoredSource
 from mtl_stream.sources.cf import missing_marks
 from mtl_stream.sources.chunks import PlainChunks, plain_chunks
 from mtl_stream.sources.levels import with_levels
-from mtl_stream.sources.location import Location, StoredSource
-from mtl_stream.storage import FORMAT_VERSION, stamp
-
-KIND = "rows"
 
 Index = tuple[int, ...]
 
@@ -30,7 +30,7 @@ class ZarrVariable(Variable):
     """An array of a store."""
 
     chunks: tuple[int, ...]
-    place: Location
+    location: Location
     array: Any
     plain: PlainChunks | None
     complete: bool  # every chunk was written, so an absent one is lost
@@ -46,7 +46,7 @@ class ZarrVariable(Variable):
 
     def fault(self, index: Index, cause: str) -> StoreError:
         return StoreError(
-            f"The chunk {self.place / self.key(index)} is {cause}. "
+            f"The chunk {self.location / self.key(index)} is {cause}. "
             "Restore it, or write the store again."
         )
 
@@ -92,7 +92,7 @@ class _ChunkReader:
             if not span.start % size and span.stop == min(span.start + size, variable.shape[0]):
                 key, self._cover, cover = variable.key((span.start // size,)), None, None
                 with suppress(Exception):  # the general path meets the fault again, and names it
-                    chunk = variable.plain.read(variable.place, key, self._chunk, self._scratch)
+                    chunk = variable.plain.read(variable.location, key, self._chunk, self._scratch)
                     return chunk[: span.stop - span.start]
         if cover is None or any(
             span.start < held.start or span.stop > held.stop
@@ -102,7 +102,7 @@ class _ChunkReader:
                 slice(span.start // size * size, min(-(-span.stop // size) * size, limit))
                 for span, size, limit in zip(region, variable.chunks, variable.shape, strict=True)
             )
-            with variable.place.guard():
+            with variable.location.guard():
                 self._values, self._cover = self._load(cover), cover
         inside = tuple(
             slice(span.start - held.start, span.stop - held.start)
@@ -121,9 +121,9 @@ class _ChunkReader:
         if not lost:
             return values
         self.doubt = StoreError(
-            f"The chunk {variable.place / variable.key(lost[0][0])} is absent. Its neighbours do "
-            f"not suggest that it held only the fill value {np.asarray(self._fill).item()!r}, so "
-            "reading it would invent rows. Restore it; or, if it did hold that value, pass "
+            f"The chunk {variable.location / variable.key(lost[0][0])} is absent. Its neighbours "
+            f"do not suggest that it held only the fill value {np.asarray(self._fill).item()!r}, "
+            "so reading it would invent rows. Restore it; or, if it did hold that value, pass "
             "xarray.open_zarr(path) in place of the path."
         )
         mask = np.zeros(values.shape, bool)
@@ -152,7 +152,7 @@ class _ChunkReader:
         for index, piece in pieces:
             try:
                 chunk = variable.plain.read(
-                    variable.place, variable.key(index), self._chunk, self._scratch
+                    variable.location, variable.key(index), self._chunk, self._scratch
                 )
             except FileNotFoundError:
                 chunk = np.full_like(self._chunk, self._fill or 0)
@@ -183,8 +183,8 @@ class _ChunkReader:
             part = np.asarray(values[piece])
             if part.flat[0] != fill or np.any(part != fill):
                 return False
-            path = (variable.place / variable.key(index)).path
-            return bool(variable.array.shards) or not variable.place.fs.exists(path)
+            path = (variable.location / variable.key(index)).path
+            return bool(variable.array.shards) or not variable.location.fs.exists(path)
 
         return values, [piece for piece in pieces if is_absent(*piece)]
 
@@ -204,14 +204,14 @@ def _cf_attrs(array: Any) -> Mapping[str, Any]:
     return {key: value for key, value in attrs.items() if value is not None}
 
 
-def _variable(place: Location, array: Any, *, ours: bool) -> Variable:
+def _variable(location: Location, array: Any, *, ours: bool) -> Variable:
     return ZarrVariable(
-        name=place.name,
+        name=location.name,
         dims=_dims(array) or tuple(f"axis{i}_{size}" for i, size in enumerate(array.shape)),
         shape=array.shape,
         chunks=array.chunks,
         attrs=_cf_attrs(array),
-        place=place,
+        location=location,
         array=array,
         plain=plain_chunks(array),
         # A copy made by xarray keeps our attributes, adds this one, and leaves out chunks of NaN.
@@ -219,39 +219,37 @@ def _variable(place: Location, array: Any, *, ours: bool) -> Variable:
     )
 
 
-def open_group(place: Location, **options: Any) -> Any:
-    """Open the zarr group at `place`."""
-    if place.is_local:
-        return zarr.open_group(place.path, **options)
-    read_only = options.get("mode") == "r"
-    store = zarr.storage.FsspecStore.from_mapper(place.fs.get_mapper(place.path), read_only)
-    return zarr.open_group(store, **options)
-
-
 class ZarrSource(StoredSource, ArraySource):
     """The arrays at the top of a Zarr group."""
 
-    def __init__(self, place: Location) -> None:
-        StoredSource.__init__(self, place)
-        with place.guard():
+    def __init__(self, location: Location) -> None:
+        StoredSource.__init__(self, location)
+        with location.guard():
             try:
                 # Consolidated metadata can be older than the arrays; a web server cannot list.
                 group = open_group(
-                    place, mode="r", use_consolidated=None if "http" in place.fs.protocol else False
+                    location,
+                    mode="r",
+                    use_consolidated=None if "http" in location.fs.protocol else False,
                 )
             except (zarr.errors.ContainsArrayError, zarr.errors.NodeTypeValidationError):
                 raise StoreError(
-                    f"{place} is one Zarr array. Give the group that holds all the columns."
+                    f"{location} is one Zarr array. Give the group that holds all the columns."
                 ) from None
-            ours = self._check_kind(group.attrs)
+            if (kind := kind_in(group.attrs)) not in (None, "rows"):
+                raise StoreError(f"{location} is a saved result and holds no rows. Use load().")
+            if ours := kind == "rows":
+                check_version(location, group.attrs)
             arrays = self._arrays(group)
-            variables = [_variable(place / name, arrays[name], ours=ours) for name in arrays]
+            variables = [_variable(location / name, arrays[name], ours=ours) for name in arrays]
         if not variables:
-            raise StoreError(f"{place} holds no arrays. If they are in a subgroup, give its path.")
+            raise StoreError(
+                f"{location} holds no arrays. If they are in a subgroup, give its path."
+            )
         grid = group.attrs.get("grid", {}) if ours else {}
         self._axes = {dim: v for v in variables for dim in grid if grid[dim] == v.name}
         variables = with_levels(variables, group.attrs) if ours else variables
-        ArraySource.__init__(self, variables, str(place))
+        ArraySource.__init__(self, variables, str(location))
         if ours:
             self.names = [variable.name for variable in variables]
 
@@ -259,30 +257,19 @@ class ZarrSource(StoredSource, ArraySource):
         if group.metadata.consolidated_metadata:
             return dict(sorted(group.arrays()))
         # zarr's own listing warns of stray files such as .DS_Store.
-        self.place.fs.invalidate_cache()
-        entries = self.place.fs.ls(self.place.path, detail=True)
+        self.location.fs.invalidate_cache()
+        entries = self.location.fs.ls(self.location.path, detail=True)
         folders = [e["name"] for e in entries if e["type"] != "file" or e.get("islink")]
         names = sorted(folder.rstrip("/").rpartition("/")[2] for folder in folders)
         return {name: node for name in names if isinstance(node := group.get(name), zarr.Array)}
-
-    def _check_kind(self, attrs: Mapping[str, Any]) -> bool:
-        kind = str(attrs.get("kind"))
-        if kind.startswith("mtl_stream.") and kind != stamp(KIND)["kind"]:
-            raise StoreError(f"{self.place} is a saved result and holds no rows. Use load().")
-        if kind == stamp(KIND)["kind"] and attrs.get("format_version", 0) > FORMAT_VERSION:
-            raise StoreError(
-                f"{self.place} has format version {attrs['format_version']}, and this "
-                f"mtl_stream reads up to {FORMAT_VERSION}. Upgrade mtl_stream."
-            )
-        return kind == stamp(KIND)["kind"]
 
     def require_chunks(self, columns: Iterable[str]) -> None:
         """Refuse a store of ours that lacks a chunk of `columns`, without reading any."""
         for variable in map(self._variables.get, columns):
             if isinstance(variable, ZarrVariable) and variable.complete:
-                stored = variable.place.files()
+                stored = variable.location.files()
                 for index, _ in variable.pieces(tuple(slice(0, n) for n in variable.shape)):
-                    if (variable.place / variable.key(index)).path not in stored:
+                    if (variable.location / variable.key(index)).path not in stored:
                         raise variable.fault(index, "absent")
 
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:

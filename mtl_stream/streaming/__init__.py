@@ -1,0 +1,1 @@
+"""Passes over the rows, and the sums that they keep."""

@@ -1,77 +1,25 @@
-"""Summarise the blocks of one task."""
+"""Summarise the rows of one task."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
-from mtl_stream.errors import FormulaError, LimitError
-from mtl_stream.formula.design import total_offset
-from mtl_stream.formula.expressions import (
-    evaluate_numbers,
-    operate,
-    parse_filter,
-    select,
-    spelled_columns,
-    take,
-)
-from mtl_stream.formula.features import Factors, Levels, sort_levels
-from mtl_stream.formula.numbering import UnitNumbering, key_type
-from mtl_stream.formula.syntax import Node
+from mtl_stream.columns.blocks import Block
+from mtl_stream.columns.numbering import UnitNumbering, key_type
+from mtl_stream.errors import LimitError
+from mtl_stream.formula.features import Levels, sort_levels
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.sources.base import Block, Coded, PassIds, length
+from mtl_stream.streaming.rows import Request, RowReader, Rows
 from mtl_stream.streaming.sums import Sums
 from mtl_stream.summaries.combine import combine
-from mtl_stream.summaries.summaries import (
-    Summaries,
-    memory_budget,
-    stored_features,
-    too_many_units,
-)
+from mtl_stream.summaries.summaries import Summaries, memory_budget, stored_features, too_many_units
 
 MAX_FRACTIONAL_IDS = 50_000
-_BLOCK_ROWS = 1 << 18  # bounds the temporary columns, however large a source's blocks are
 
 
 class CrowdedError(LimitError):
     """The units fit in memory, but not once for each of this many threads."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a pass computes."""
-
-    formula: str
-    weights: str | None = None
-    where: str | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.weights, str | None):
-            kind = type(self.weights).__name__
-            raise FormulaError(f"weights is the name of a column, not a {kind}.")
-
-    def columns(self) -> list[str]:
-        """Return the columns to read."""
-        names = parse_formula(self.formula).columns()
-        names += [] if self.weights is None else [self.weights]
-        names += [] if self.where is None else parse_filter(self.where).columns()
-        return list(dict.fromkeys(names))
-
-    def ids(self) -> PassIds:
-        """Return those to read as identities."""
-        spelled = set() if self.where is None else spelled_columns(parse_filter(self.where))
-        formula = parse_formula(self.formula)
-        ids, outcome = PassIds(formula.ids | spelled), (formula.response, formula.failures)
-        ids.responses = [name for node in outcome if node for name in node.columns()]
-        return ids
-
-
-def slices(block: Block) -> Iterator[Block]:
-    """Cut a block into pieces of bounded size."""
-    n_rows = length(next(iter(block.values())))
-    for start in range(0, n_rows, _BLOCK_ROWS):
-        yield block if n_rows <= _BLOCK_ROWS else take(block, slice(start, start + _BLOCK_ROWS))
 
 
 class _Stretch:
@@ -95,61 +43,30 @@ class _Stretch:
 
 
 class Accumulator:
-    """Turns blocks into `Summaries`. `concurrent` of them share this machine's memory."""
+    """Turns rows into `Summaries`. `concurrent` of them share this machine's memory."""
 
     def __init__(self, request: Request, concurrent: int = 1) -> None:
         self._request, self._concurrent = request, concurrent
         self._formula = parse_formula(request.formula)
-        self._where = None if request.where is None else parse_filter(request.where)
         self._budget = memory_budget()
         self._stretch: _Stretch | None = None
         self._earlier: list[Summaries] = []
-        self._n_dropped = self._bytes_read = 0
 
-    def add(self, block: Block) -> None:
-        for column in block.values():
-            self._bytes_read += (column.codes if isinstance(column, Coded) else column).nbytes
-        for piece in slices(block):
-            if self._where is not None:
-                piece, undecided = select(self._where, piece)
-                self._n_dropped += undecided
-            if n_rows := length(piece[self._formula.units[0]]):
-                self._n_dropped += n_rows - self._add(piece)
-
-    def finish(self) -> Summaries:
-        """Return the summaries of the blocks added. `combine` sorts their units."""
+    def finish(self, reader: RowReader) -> Summaries:
+        """Return the summaries of the rows that `reader` gave. `combine` sorts their units."""
         self._close()
-        empty, c = np.zeros(0), len(self._formula.terms) + 1
-        result = (
-            self._earlier[0]
-            if self._earlier
-            else Summaries(
-                formula=self._request.formula,
-                weights=self._request.weights,
-                units=pd.Index([]),
-                count=np.zeros(0, np.int64),
-                weight=empty,
-                mean=empty.reshape(0, c),
-                cross=empty.reshape(0, c * (c + 1) // 2),
-            )
-        )
-        return replace(result, n_dropped=self._n_dropped, bytes_read=self._bytes_read)
+        no_ids = [np.dtype(np.int64)] * len(self._formula.units)
+        result = self._earlier[0] if self._earlier else _Stretch(self._request, {}, no_ids).finish()
+        return replace(result, n_dropped=reader.n_dropped, bytes_read=reader.bytes_read)
 
     def _close(self) -> None:
         if self._stretch is not None:
             parts = [*self._earlier, self._stretch.finish()]
             self._earlier, self._stretch = [combine(parts)] if self._earlier else parts, None
 
-    def _add(self, block: Block) -> int:
-        """Add the complete rows of `block`, and return their number."""
-        formula, name = self._formula, self._request.weights
-        factors = Factors(formula, block)
-        ids = [block[unit] for unit in formula.units]
-        weights = None if name is None else evaluate_numbers(Node("column", value=name), block)
-        response = evaluate_numbers(formula.response, block)
-        if (offset := total_offset(formula, block)) is not None:
-            response = operate("-", response, offset, formula.response)
-
+    def add(self, rows: Rows) -> int:
+        """Add the usable ones of `rows`, and return their number."""
+        factors, ids = rows.factors, rows.ids
         stretch, dtypes = self._stretch, [key_type(column) for column in ids]
         known = stretch.levels if stretch else {}
         if (
@@ -159,13 +76,10 @@ class Accumulator:
             or any(not set(found) <= set(known[node]) for node, found in factors.labels.items())
         ):
             # Only rows that are kept may bring a new level.
-            rows = ~factors.incomplete(response, *ids)
-            if weights is not None:
-                rows &= (weights != 0) & ~np.isnan(weights)
-            if not rows.any():
+            if not (usable := rows.usable()).any():
                 return 0
             levels = {
-                node: sort_levels(node, [*known.get(node, ()), *factors.present(node, rows)])
+                node: sort_levels(node, [*known.get(node, ()), *factors.present(node, usable)])
                 for node in factors.labels
             }
             if stretch is None or (stretch.dtypes, known) != (dtypes, levels):
@@ -176,8 +90,8 @@ class Accumulator:
         self._check_units(stretch)
         if (unknown := factors.outside(stretch.levels)).any():
             units[unknown] = -1
-        columns = [*map(factors.column, stretch.features[:-1]), response]
-        return stretch.sums.add(units, stretch.units.size, columns, weights)
+        columns = [*map(factors.column, stretch.features[:-1]), rows.net_response()]
+        return stretch.sums.add(units, stretch.units.size, columns, rows.weights)
 
     def _check_units(self, stretch: _Stretch) -> None:
         n_units, names = stretch.units.size, self._formula.units
@@ -196,9 +110,11 @@ class Accumulator:
             raise error if needed > self._budget else CrowdedError(*error.args)
 
 
-def accumulate(request: Request, blocks: Iterable[Block], concurrent: int = 1) -> Summaries:
+def accumulate(request: Request, concurrent: int, blocks: Iterable[Block]) -> Summaries:
     """Return the summaries of `blocks`, for `combine` to add up."""
-    accumulator = Accumulator(request, concurrent)
-    for block in blocks:
-        accumulator.add(block)
-    return accumulator.finish()
+    reader, accumulator = RowReader(request), Accumulator(request, concurrent)
+    for rows in map(reader.evaluate, reader.filtered(blocks)):
+        # The kernel passes over unusable rows itself, which saves copying the others.
+        if accumulator.add(rows) < len(rows.y):
+            reader.drop(rows)
+    return accumulator.finish(reader)

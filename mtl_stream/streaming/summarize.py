@@ -1,69 +1,30 @@
 """The one pass over the rows."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mtl_stream import storage
-from mtl_stream.errors import DataError, FormulaError
+from mtl_stream.errors import FormulaError
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.sources import open_source
-from mtl_stream.sources.base import Block, Source
-from mtl_stream.streaming.accumulate import CrowdedError, Request, accumulate
+from mtl_stream.io.location import PathLike, StorageOptions, locate
+from mtl_stream.options import checked, pick
+from mtl_stream.streaming.accumulate import CrowdedError, accumulate
 from mtl_stream.streaming.checkpoint import Checkpoint
-from mtl_stream.streaming.plan import Plan, Progress, open_plan, require_columns
+from mtl_stream.streaming.passes import Progress, Reading, open_pass
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest
 from mtl_stream.summaries.summaries import Summaries
 
 
-def _summarize_part(
-    request: Request, concurrent: int, _: int, blocks: Iterator[Block]
-) -> Summaries:
-    return accumulate(request, blocks, concurrent)
-
-
-def _run(
-    plan: Plan,
-    source: Source,
-    request: Request,
-    checkpoint: Checkpoint | None,
-    progress: Progress | None,
-) -> Summaries:
-    n_parts = checkpoint.n_parts if checkpoint else None
-    parts = plan.split(source, request.columns(), ids=request.ids(), n_parts=n_parts)
-    task = partial(_summarize_part, request, min(plan.concurrent, len(parts)))
-    if checkpoint:
-        task = partial(checkpoint.resume, task, len(parts))
-    try:
-        return plan.map_reduce(task, combine, parts, n_rows=source.n_rows, progress=progress)
-    except CrowdedError:
-        pass
-    return _run(
-        replace(plan, threads=max(1, plan.threads // 4)), source, request, checkpoint, progress
-    )
-
-
-def no_rows(request: Request, n_dropped: int) -> DataError:
-    if n_dropped:
-        return DataError(
-            f"There are no rows to use: all {n_dropped:,} have a missing value or zero weight. "
-            f"Look for an empty column among {', '.join(request.columns())}."
-        )
-    if request.where:
-        return DataError(f"There are no rows to use: none passes the filter {request.where!r}.")
-    return DataError("The data have no rows. Check the path, or the step that made them.")
-
-
+@checked
 def summarize(
     data: Any,
     formula: str,
     *,
     weights: str | None = None,
     where: str | None = None,
-    checkpoint: storage.Path | None = None,
-    storage_options: storage.Options = None,
+    checkpoint: PathLike | None = None,
+    storage_options: StorageOptions = None,
     scheduler: Any = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -91,23 +52,31 @@ def summarize(
         How many tasks run at once on this machine. The default is one for each core.
     progress
         Called with (done, total) as the pass advances, possibly from another thread.
+
+    >>> summarize(rows, "y ~ x1 + (1 + z1 | unit)", where="unit < 10").n_units
+    10
     """
-    parsed = parse_formula(formula)
+    return summarize_rows(data, formula, pick(Reading, locals()))
+
+
+def summarize_rows(data: Any, formula: str, reading: Reading) -> Summaries:
+    parsed, request = parse_formula(formula), reading.request(formula)
     if parsed.failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
-    request = Request(formula, weights, where)
-    columns = request.columns()
-    source = open_source(data, storage_options=storage_options)
-    require_columns(source, columns)
-
-    with open_plan(scheduler, threads) as plan:
-        saved = None
-        if checkpoint is not None:
-            n_parts = plan.n_parts(source.n_rows)
-            saved = Checkpoint(checkpoint, source, request, n_parts, storage_options)
-        result = _run(plan, source, request, saved, progress)
+    with open_pass(data, request.roles(), reading) as rows:
+        source, saved = rows.source, None
+        if reading.checkpoint is not None:
+            folder = locate(reading.checkpoint, reading.storage_options)
+            saved = Checkpoint(folder, source, request, rows.plan.n_parts(source.n_rows))
+        while True:
+            concurrent = min(rows.plan.concurrent, rows.plan.n_parts(source.n_rows))
+            try:
+                result = rows.run(partial(accumulate, request, concurrent), combine, saved)
+                break
+            except CrowdedError:
+                rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
     if saved:
         saved.remove()
     if not result.n_units:
-        raise no_rows(request, result.n_dropped)
+        raise request.no_rows(result.n_dropped)
     return replace(result, grid=source.grid(parsed.units), digests=(digest(result),))

@@ -6,6 +6,7 @@ import numpy as np
 
 from mtl_stream.errors import DataError
 from mtl_stream.streaming import kernels, regrouping
+from mtl_stream.streaming.rows import unusable_value, unusable_weights
 
 _PIECE = 1 << 22  # doubles
 
@@ -85,16 +86,8 @@ class Sums:
             )
         else:
             added, culprit = kernels.add_rows(addresses, kinds, units, *state)
-        if culprit == 0:
-            raise DataError(
-                f"The weights in {self._names[0]!r} include a negative or infinite value. Mend it, "
-                "or leave those rows out with a row filter (where)."
-            )
-        if culprit > 0:
-            raise DataError(
-                f"{self._names[culprit]!r} has an infinite or undefined value, as log(0) or x / 0 "
-                "gives. Make it missing, or leave those rows out with a row filter (where)."
-            )
+        if culprit >= 0:
+            raise (unusable_value if culprit else unusable_weights)(self._names[culprit])
         return added
 
     def finish(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -1,0 +1,1 @@
+"""The per-unit statistics that stand in for the rows."""

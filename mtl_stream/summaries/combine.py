@@ -10,12 +10,8 @@ from mtl_stream.accelerate import kernel
 from mtl_stream.errors import DataError
 from mtl_stream.formula.features import Levels, sort_levels
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.summaries.summaries import (
-    Summaries,
-    memory_budget,
-    stored_features,
-    too_many_units,
-)
+from mtl_stream.summaries.moments import pair_places
+from mtl_stream.summaries.summaries import Summaries, memory_budget, stored_features, too_many_units
 
 
 @kernel
@@ -101,10 +97,10 @@ def unite(indexes: list[pd.Index]) -> tuple[pd.Index, list[np.ndarray]]:
     return units, np.split(places, np.cumsum([len(index) for index in indexes[:-1]], dtype=int))
 
 
-def _unite_levels(parts: Sequence[Summaries]) -> Levels:
+def unite_levels(formula: str, parts: Sequence[Levels]) -> Levels:
     levels = {}
-    for factor in parse_formula(parts[0].formula).factors:
-        found = [part.levels[factor] for part in parts if factor in part.levels]
+    for factor in parse_formula(formula).factors:
+        found = [part[factor] for part in parts if factor in part]
         if 0 < len(found) < len(parts):
             raise DataError(
                 f"{factor.name} holds numbers in one part of the data and text in another. Write "
@@ -127,7 +123,7 @@ def combine(parts: Sequence[Summaries]) -> Summaries:
     )
     if not (parts := [part for part in parts if part.n_units]):
         return totals
-    levels = _unite_levels(parts)
+    levels = unite_levels(totals.formula, [part.levels for part in parts])
     units, places = unite([part.units for part in parts])
     place_of = {f.key: place for place, f in enumerate(stored_features(totals.formula, levels))}
     m, c = len(units), len(place_of)
@@ -139,8 +135,7 @@ def combine(parts: Sequence[Summaries]) -> Summaries:
     log_weight = None if totals.weights is None else np.zeros(m)
     for part, rows in zip(parts, places, strict=True):
         columns = np.array([place_of[feature.key] for feature in part.features])
-        low, high = np.sort(columns[np.array(np.triu_indices(len(columns)))], axis=0)
-        pairs = low * c - low * (low + 1) // 2 + high
+        pairs = pair_places(columns, c)[np.triu_indices(len(columns))]
         _absorb(weight, mean, cross, rows, columns, pairs, part.weight, part.mean, part.cross)
         count[rows] += part.count
         if log_weight is not None:

@@ -11,6 +11,7 @@ from mtl_stream.errors import DataError, suggest
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
 from mtl_stream.formula.syntax import parse, quote
+from mtl_stream.options import checked
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest
 from mtl_stream.summaries.summaries import Summaries
@@ -19,6 +20,7 @@ _TIDY_ESTIMATES = {"term", "estimate"}
 _TIDY_COVARIANCES = {"term", "other_term", "covariance"}
 
 
+@checked
 def from_estimates(
     estimates: Any,
     covariances: Any = None,
@@ -42,6 +44,9 @@ def from_estimates(
         The terms that may differ between subgroups; the default is all. The rest are global.
     terms, units
         Names for the columns and rows of an array of estimates.
+
+    >>> from_estimates([[0.2], [1.9]], [[[0.01]], [[0.04]]], terms=["dose"]).n_units
+    2
     """
     table, errors = _estimate_table(estimates, terms, units)
     if covariances is None and errors is None:

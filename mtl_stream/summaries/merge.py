@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtl_stream import storage
 from mtl_stream.errors import DataError, ModelError
 from mtl_stream.formula.terms import parse_formula
+from mtl_stream.io.location import PathLike, StorageOptions, locate
+from mtl_stream.options import checked
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries
 
@@ -68,15 +69,7 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
                 f"Summaries 1 and {number} are of different models: {first.formula!r} and "
                 f"{part.formula!r}. Summarize all the data with one formula."
             )
-        if part.estimates != first.estimates:
-            raise ModelError(
-                f"Summaries 1 and {number} cannot merge: one is of estimates, one of rows."
-            )
-        if part.weights != first.weights:
-            raise ModelError(
-                f"Summaries 1 and {number} have different weights: {first.weights!r} and "
-                f"{part.weights!r}. Summarize all the data with the same weights."
-            )
+        first.check_alike(part.weights, part.estimates, f"number {number}")
         for token in part.digests:
             if token in holder:
                 raise DataError(
@@ -86,20 +79,25 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
             holder[token] = number
 
 
+@checked
 def merge(
-    summaries: Iterable[Summaries | storage.Path], *, storage_options: storage.Options = None
+    summaries: Iterable[Summaries | PathLike], *, storage_options: StorageOptions = None
 ) -> Summaries:
     """Return the summaries that one pass over all the rows would give.
 
     `summaries` holds `Summaries` of one model, or the paths of saved ones. Their units may overlap
     and their category levels may differ. Data that are already merged in are refused.
+
+    >>> days = [mtl.summarize(rows, formula, where=half) for half in ("x1 < 0", "x1 >= 0")]
+    >>> merge(days).n_rows
+    1200
     """
     if isinstance(summaries, Summaries | str | os.PathLike):
         raise DataError("merge takes a list, as in merge([monday, tuesday]).")
     parts = []
     for part in summaries:
         if isinstance(part, str | os.PathLike):
-            part = Summaries.load(part, storage_options=storage_options)
+            part = Summaries.load(locate(part, storage_options))
         if not isinstance(part, Summaries):
             raise DataError(f"merge takes Summaries or their paths, not {type(part).__name__}.")
         parts.append(part)

@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from mtl_stream import storage
-from mtl_stream.errors import DataError, FormulaError, LimitError, suggest
+from mtl_stream.errors import DataError, FormulaError, LimitError, ModelError, suggest
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.formula.features import Feature, Levels, expand
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.summaries.moments import Moments
+from mtl_stream.io import stores
+from mtl_stream.io.indexes import decode_units, encode_units
+from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
+from mtl_stream.options import checked
+from mtl_stream.summaries.moments import Moments, pair_places
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -39,26 +42,15 @@ def stored_features(formula: str, levels: Levels) -> list[Feature]:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Summaries:
-    """The count, means and centred cross-products of c columns for each of M units.
+class Census:
+    """Which units some data hold, and how many rows."""
 
-    They are all that `fuse` needs, for the summarised formula or any subset or split of its terms.
-    """
-
-    formula: str
-    units: pd.Index  # (M,) sorted ids, named as the unit's columns
+    units: pd.Index  # (M,) ids, named as the unit's columns
     count: np.ndarray  # (M,) rows, int64
-    weight: np.ndarray  # (M,) sums of the row weights
-    mean: np.ndarray  # (M, c) weighted means; the response is net of any offset
-    cross: np.ndarray  # (M, c (c + 1) / 2) in `np.triu_indices(c)` order
-    levels: Levels = field(default_factory=dict)
-    weights: str | None = None  # the column of row weights
-    log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
     n_dropped: int = 0  # rows with a missing value or a weight of zero
     bytes_read: int = 0
     grid: Mapping[str, np.ndarray] | None = None  # for gridded units, each dimension's coordinates
     estimates: bool = False  # they hold estimates of known covariance, and `count` is of those
-    digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
 
     @property
     def n_rows(self) -> int:
@@ -67,6 +59,23 @@ class Summaries:
     @property
     def n_units(self) -> int:
         return len(self.units)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Summaries(Census):
+    """The count, means and centred cross-products of c columns for each of M units.
+
+    They are all that `fuse` needs, for the summarised formula or any subset or split of its terms.
+    """
+
+    formula: str
+    weight: np.ndarray  # (M,) sums of the row weights
+    mean: np.ndarray  # (M, c) weighted means; the response is net of any offset
+    cross: np.ndarray  # (M, c (c + 1) / 2) in `np.triu_indices(c)` order
+    levels: Levels = field(default_factory=dict)
+    weights: str | None = None  # the column of row weights
+    log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
+    digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
 
     @property
     def nbytes(self) -> int:
@@ -90,10 +99,22 @@ class Summaries:
             f"  {self.mean.shape[1]} columns, {self.nbytes / 1e3:,.1f} kB"
         )
 
+    def check_alike(self, weights: str | None, estimates: bool, others: str) -> None:
+        """Refuse to be used with `others`, which have these properties, if ours differ."""
+        if self.estimates != estimates:
+            raise DataError(f"Of these summaries and {others}, one is of estimates, one of rows.")
+        if self.weights != weights:
+            raise ModelError(
+                f"These summaries and {others} have different weights: {self.weights!r} and "
+                f"{weights!r}. Summarize all the data with the same weights."
+            )
+
     def design(self, formula: str | None = None) -> Design:
         """Return the design of the summarised formula, or of a subset or split of its terms."""
-        if formula is None:
-            return Design(self.formula, self.levels, self.weights)
+        self.check_terms(formula := self.formula if formula is None else formula)
+        return Design(formula, self.levels, self.weights)
+
+    def check_terms(self, formula: str) -> None:
         ours, theirs = parse_formula(self.formula), parse_formula(formula)
         if not ours.same_outcome(theirs):
             raise FormulaError(
@@ -108,24 +129,25 @@ class Summaries:
                     f"{name} is not among the summarised terms. {suggest(name, known.values())} "
                     "To add a term, summarize again."
                 )
-        return Design(formula, self.levels, self.weights)
 
-    def moments(self, formula: str | None = None) -> Moments:
-        """Return the view of `design(formula)` that the estimators take. Nothing is copied."""
-        design, stored = self.design(formula), self.features
-        places = {feature.key: place for place, feature in enumerate(stored)}
-        columns = [places[feature.key] if feature.parts else -1 for feature in design.features]
-        return Moments(
-            heterogeneous=design.heterogeneous,
-            common=design.common,
-            response=design.response,
-            columns=np.array([*columns, len(stored) - 1]),
-            count=self.count,
-            weight=self.weight,
-            log_weight=0.0 if self.log_weight is None else float(self.log_weight.sum()),
-            mean=self.mean,
-            cross=self.cross,
+    def moments(self, design: Design | None = None) -> Moments:
+        """Return the view that the estimators take, for our own design or a fitted model's."""
+        design = design or self.design()
+        self.check_terms(design.formula)
+        design.refuse_unseen(self.levels)
+        places = {feature.key: place for place, feature in enumerate(self.features)}
+        columns = np.array(
+            [*(places.get(each.key, -1) for each in design.features), len(places) - 1]
         )
+        mean, cross, intercept = self.mean, self.cross, [not each.parts for each in design.features]
+        if np.count_nonzero(columns < 0) > sum(intercept):
+            # A level that these rows lack is a column of zeros. Otherwise nothing is copied.
+            pairs = pair_places(columns, len(places))[np.triu_indices(len(columns))]
+            mean, cross = mean[:, columns] * (columns >= 0), cross[:, pairs] * (pairs >= 0)
+            columns = np.where([*intercept, False], -1, np.arange(len(columns)))
+        log_weight = 0.0 if self.log_weight is None else float(self.log_weight.sum())
+        names = design.heterogeneous, design.common, design.response
+        return Moments(*names, columns, self.count, self.weight, log_weight, mean, cross)
 
     def to_xarray(self) -> "xr.Dataset":
         """Return the statistics by `unit`, `column` and `pair` of columns."""
@@ -151,30 +173,29 @@ class Summaries:
             "estimates": self.estimates,
             "digests": list(self.digests),
         }
-        indexes = storage.encode_index(self.units, "unit") | storage.encode_grid(self.grid)
-        return xr.Dataset(variables, coords | indexes, attrs)
+        return xr.Dataset(variables, coords | encode_units(self.units, self.grid), attrs)
 
     @classmethod
-    def from_xarray(cls, dataset: "xr.Dataset") -> "Summaries":
-        """Rebuild summaries from `to_xarray()`."""
+    def load(cls, store: Location) -> "Summaries":
+        dataset = stores.load(store, "summaries")
         arrays = ("count", "weight", "mean", "cross", "log_weight")
         plain = ("formula", "weights", "n_dropped", "bytes_read", "estimates")
         return cls(
-            units=storage.decode_index(dataset, "unit"),
-            grid=storage.decode_grid(dataset),
+            **decode_units(dataset),
             levels=levels_from_json(dataset.attrs["levels"]),
             digests=tuple(dataset.attrs["digests"]),
             **{name: dataset.attrs[name] for name in plain},
             **{name: dataset[name].data for name in arrays if name in dataset},
         )
 
+    @checked
     def save(
         self,
-        path: storage.Path,
+        path: PathLike,
         *,
         overwrite: bool = False,
         min_unit_size: int = 1,
-        storage_options: storage.Options = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Write a Zarr store that `load` reads.
 
@@ -182,16 +203,7 @@ class Summaries:
         rows are left out of the store, and their rows count there as dropped.
         """
         shared = self._without_units_under(min_unit_size).to_xarray()
-        storage.save(
-            path, shared, kind="summaries", overwrite=overwrite, storage_options=storage_options
-        )
-
-    @classmethod
-    def load(cls, path: storage.Path, *, storage_options: storage.Options = None) -> "Summaries":
-        """Read what `save` wrote."""
-        return cls.from_xarray(
-            storage.load(path, kind="summaries", storage_options=storage_options)
-        )
+        stores.save(locate(path, storage_options), shared, "summaries", overwrite=overwrite)
 
     def _without_units_under(self, size: int) -> "Summaries":
         kept = self.count >= size

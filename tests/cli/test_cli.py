@@ -280,8 +280,8 @@ def test_the_training_rows_cannot_be_held_out(run):
 
 
 def test_a_file_is_read_where_nothing_else_may_be(run, fit, monkeypatch):
-    def refuse(_, path):
-        raise PermissionError(path)
+    def refuse(store):
+        raise PermissionError(store)
 
-    monkeypatch.setattr(mtl.storage, "_root_attrs", refuse)
+    monkeypatch.setattr("mtl_stream.io.atomic._root_attrs", refuse)
     assert run(FIT) == (f"{fit.summary()}\n", [])

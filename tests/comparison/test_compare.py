@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import mtl_stream as mtl
+from mtl_stream.comparison import process
+from mtl_stream.comparison.result import Comparison, Run
 from mtl_stream.datasets import simulate
-from mtl_stream.ipd import process
-from mtl_stream.ipd.comparison import Comparison, Run
 
 # No main guard, and a ballast that a forked or mismeasured child would report as its own.
 SCRIPT = """

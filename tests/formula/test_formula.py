@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtl_stream as mtl
-from mtl_stream.formula.design import Design
+from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.formula.expressions import evaluate, parse_filter, select
+from mtl_stream.formula.features import Factors
 from mtl_stream.formula.syntax import parse, quote
+from mtl_stream.glm.response import ResponseReader
+from mtl_stream.streaming.rows import Request, RowReader
 from tests.support import lme4, public
 from tests.support.summary_checks import as_block, sales
 
@@ -31,6 +34,10 @@ TABLE = pd.DataFrame(
         "iso": ["2019-12-31", "2020-01-01 00:00:00", "2020-02-01", None],
     }
 )
+
+
+def columns_of(design, frame):
+    return design.matrix(Factors(design.parsed, as_block(frame), design.levels)).T
 
 
 @pytest.mark.parametrize(
@@ -73,8 +80,8 @@ def test_terms_and_coding(right, z, x):
 def test_any_coding_has_full_rank_and_spans_every_cell(terms, intercept):
     inside, *outside = (":".join(sorted(term)) for term in terms)
     formula = f"y ~ {' + '.join([str(int(intercept)), *outside])} + (0 + {inside} | g)"
-    rows = mtl.summarize(FRAME, formula).design().evaluate(as_block(FRAME))
-    ours, full = np.hstack([rows.z, rows.x]), [np.ones((len(FRAME), 1))] * intercept
+    design = mtl.summarize(FRAME, formula).design()
+    ours, full = columns_of(design, FRAME), [np.ones((len(FRAME), 1))] * intercept
     for term in terms:
         cell = FRAME[sorted(term & set("ab"))].assign(_="").sum(axis=1)
         full.append(pd.get_dummies(cell).mul(FRAME[list(term & set("xw"))].prod(axis=1), axis=0))
@@ -103,29 +110,32 @@ def test_design_agrees_with_moments_and_survives_json():
         FRAME, "log(x) ~ a * b + I(day > 3) + (`unit price` | g)", weights="w"
     )
     formula = "log(x) ~ b * a + (0 + `unit price` | g)"
-    design = Design.from_dict(json.loads(json.dumps(summaries.design(formula).to_dict())))
-    moments = summaries.moments(formula)
+    design = Design(
+        formula, levels_from_json(json.loads(json.dumps(levels_to_json(summaries.levels))))
+    )
+    moments = summaries.moments(design)
     assert moments.heterogeneous == ("unit price",)
     assert moments.cross is summaries.cross
-    rows = design.evaluate(as_block(FRAME[design.columns(response=True)]), response=True)
-    matrix = np.column_stack([rows.z, rows.x, rows.y])
+    matrix = np.column_stack([columns_of(design, FRAME), np.log(FRAME.x)])
     totals = np.append(moments.weight @ moments.mean, moments.weight.sum())
-    np.testing.assert_allclose(rows.weights @ matrix, totals[moments.columns])
+    np.testing.assert_allclose(FRAME.w.to_numpy() @ matrix, totals[moments.columns])
 
 
-def test_design_marks_missing_rows_and_names_unseen_categories():
+def test_the_reader_drops_missing_rows_and_the_design_names_unseen_categories():
     design = mtl.summarize(FRAME, "y ~ b + (x | g)").design()
-    new = pd.DataFrame({"b": ["deal", None, "plain"], "x": [1, 2, np.nan]})
-    rows = design.evaluate(as_block(new))
-    np.testing.assert_array_equal(rows.x, [[1, 0], [np.nan] * 2, [np.nan] * 2])
-    assert rows.complete.tolist() == [True, False, False]
+    new = pd.DataFrame({"b": ["deal", None, "plain"], "x": [1, 2, np.nan], "y": 0, "g": 0})
+    reader = RowReader(Request(design.formula), design.levels)
+    [rows] = reader.usable([as_block(new)])
+    np.testing.assert_array_equal(design.matrix(rows.factors).T, [[1, 1, 1, 0]])
+    assert reader.n_dropped == 2
     with pytest.raises(mtl.DataError, match=r"b has the category 'dael'.*Did you mean 'deal'"):
-        design.evaluate(as_block(new.fillna({"b": "dael"})))
+        columns_of(design, new.fillna({"b": "dael"}))
 
 
 def test_successes_and_failures():
-    rows = Design("cbind(day, 30 - day) ~ (1 | g)", {}).evaluate(as_block(FRAME), response=True)
-    assert (rows.y + rows.failures == 30).all()
+    rows = ResponseReader(Request("cbind(day, 30 - day) ~ (1 | g)")).evaluate(as_block(FRAME))
+    np.testing.assert_allclose(rows.y, FRAME.day / 30)
+    assert (rows.weights == 30).all()
     with pytest.raises(mtl.FormulaError, match="binomial"):
         mtl.summarize(FRAME, "cbind(day, 30 - day) ~ (1 | g)")
 
@@ -173,7 +183,7 @@ def test_a_formula_that_the_summaries_cannot_serve():
         ("w ~ price + (1 | g)", "must keep the response"),
     ]:
         with pytest.raises(mtl.MtlError, match=message):
-            summaries.moments(formula)
+            summaries.design(formula)
 
 
 @pytest.mark.parametrize(

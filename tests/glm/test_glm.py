@@ -10,7 +10,7 @@ from scipy.stats import binom, poisson
 from sklearn.metrics import adjusted_rand_score
 
 import mtl_stream as mtl
-from mtl_stream.glm import fitting
+from mtl_stream.glm import supplier
 from tests.support import lme4
 from tests.support.glm_scenarios import FORMULA, SCENARIOS, Scenario, draw
 
@@ -185,6 +185,6 @@ def test_bad_responses_are_named(data, family, message):
 
 
 def test_running_out_of_passes_is_reported(monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_PASSES", 2)
+    monkeypatch.setattr(supplier, "MAX_PASSES", 2)
     with pytest.warns(mtl.ConvergenceWarning, match="after 2 passes"):
         assert not mtl.fit(COUNTS, FORMULA, family="poisson").converged

@@ -6,7 +6,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtl_stream.results import tables
+from mtl_stream.io import tables
 from tests.support.spreadsheets import is_formula
 
 

@@ -1,6 +1,5 @@
 """The full-data estimator, and Theorem 2.1: summaries lose nothing."""
 
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,22 +11,26 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import mtl_stream as mtl
+from mtl_stream.comparison.child import Job
 from mtl_stream.datasets import simulate
-from mtl_stream.fusion.estimate import gather_evidence
+from mtl_stream.fitting.given import known_components
+from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fusion.paper import unit_problem
 from mtl_stream.fusion.penalties import PENALTIES
-from mtl_stream.given import known_components
 from mtl_stream.ipd import system
-from mtl_stream.ipd.estimator import fit_ipd
-from mtl_stream.ipd.rows import load_rows
+from mtl_stream.ipd.supplier import IpdSupplier
+from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.reml import fit_mixed
-from mtl_stream.sources import open_source
-from mtl_stream.streaming.accumulate import Request
-from mtl_stream.streaming.plan import open_plan
+from mtl_stream.options import pick
+from mtl_stream.streaming.passes import Reading
 from tests.support import public
 from tests.support.dense import FORMULA, PSI, RAGGED, make_case
 
 SIGMA2 = 1.3
+
+
+def fit_ipd(data, formula, **options):
+    return Job("ipd", data, formula, pick(Reading, options), pick(FitOptions, options)).fit()
 
 
 def dense_units(case, weighted):
@@ -54,7 +57,10 @@ def solver_loss(evidence, theta, beta):
     user = np.column_stack([theta, np.tile(np.append(beta, -1), (len(theta), 1))])
     working = np.linalg.solve(basis.jacobian, user.T).T
     problem = unit_problem(forms, basis, pooled)
-    return problem.loss(working[:, :2] @ basis.jacobian[:2, :2].T, working[0, 2:-1])
+    theta, tail = working[:, :2] @ basis.jacobian[:2, :2].T, np.append(-working[0, 2:-1], 1.0)
+    own = np.einsum("ma,mab,mb->", theta, problem.units[:, :, :2], theta)
+    mixed = np.sum(theta * (problem.units[:, :, 2:] @ tail))
+    return (own - 2 * mixed + tail @ problem.pooled @ tail) / 2
 
 
 def random_points(seed, n_units):
@@ -67,9 +73,7 @@ def random_points(seed, n_units):
 def test_both_routes_give_the_solver_the_full_data_objective(seed, weighted):
     case, weights = make_case(seed, RAGGED), "w" if weighted else None
     streamed = gather_evidence(mtl.summarize(case.data, FORMULA, weights=weights).moments())
-    with open_plan("threads", 1) as plan, ThreadPoolExecutor(1) as pool:
-        table = load_rows(open_source(case.data), Request(FORMULA, weights), plan, pool)
-        full = system.form_evidence(table, pool, 1)
+    full = IpdSupplier(case.data, FORMULA, Reading(weights, threads=1)).gather()
     for point in random_points(seed, len(RAGGED)):
         expected = full_data_loss(case, *point, weighted)
         assert_allclose([solver_loss(each, *point) for each in (streamed, full)], expected, 1e-10)
@@ -179,7 +183,6 @@ def test_many_small_interleaved_units_from_a_store(tmp_path):
         ({"x2": lambda data: 2 * data.x1}, {}, "collinear"),
         ({"x2": lambda data: 1e200 * data.x2}, {}, "'x2' overflow"),
         ({"unit": 1}, {}, "one unit"),
-        ({}, {"family": "poisson"}, "gaussian family only"),
     ],
 )
 def test_refusals(change, options, message):

@@ -11,9 +11,9 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import adjusted_rand_score
 
 import mtl_stream as mtl
-from mtl_stream.fusion import mixture as mixtures
 from mtl_stream.mixed.forms import build_forms
 from mtl_stream.mixed.reml import Known
+from mtl_stream.mixture import likelihood as mixtures
 from tests.support.dense import FORMULA, PSI, RAGGED, make_case
 from tests.support.scenarios import FRESH, MESSY, PAPER, Scenario, draw
 

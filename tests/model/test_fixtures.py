@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
-from mtl_stream.storage import FORMAT_VERSION
+from mtl_stream.io.atomic import FORMAT_VERSION
 from tests.support import ROOT
 
 

@@ -219,7 +219,7 @@ def test_units_of_several_columns(fit, rows):
     ("change", "options", "message"),
     [
         (lambda rows: rows.rename(columns={"z": "Z"}), {}, "no column 'z'. Did you mean 'Z'"),
-        (lambda rows: rows.assign(x=np.inf), {}, "x is infinite"),
+        (lambda rows: rows.assign(x=np.inf), {}, "'x' has an infinite"),
         (lambda rows: rows.assign(x="high"), {}, "high"),
         (pd.DataFrame, {"level": "units"}, "Did you mean 'unit'"),
         (pd.DataFrame, {"level": 0.95}, "give interval=0.95"),

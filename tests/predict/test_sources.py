@@ -13,8 +13,8 @@ import pytest
 import xarray as xr
 
 import mtl_stream as mtl
-from mtl_stream.results import predict_stream
-from mtl_stream.results.predictor import Predictor
+from mtl_stream.predict.predictor import Predictor
+from mtl_stream.streaming import passes
 from tests.support.fitted import FORMULA, GRID_FORMULA, draw, grid
 
 
@@ -129,8 +129,8 @@ def test_files_in_and_out(fit, rows, expected, tmp_path, ending):
 
 @pytest.mark.parametrize("part_rows", [1 << 17, 1 << 30])
 def test_many_blocks_keep_their_order(fit, rows, expected, tmp_path, monkeypatch, part_rows):
-    monkeypatch.setattr(predict_stream, "_PART_ROWS", part_rows)
-    monkeypatch.setattr(predict_stream, "_BLOCKS_AHEAD", 2)
+    monkeypatch.setattr(passes, "_PART_ROWS", part_rows)
+    monkeypatch.setattr(passes, "_BLOCKS_AHEAD", 2)
     taken = np.random.default_rng(0).integers(len(rows), size=600_000)
     store = mtl.convert(rows.iloc[taken].assign(taken=taken), tmp_path / "rows.zarr")
     values = expected["prediction"].to_numpy()[taken]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mtl_stream as mtl
-from mtl_stream.results.text import answer
+from mtl_stream.report.text import answer
 from tests.support.fitted import AWKWARD, AWKWARD_FORMULA, awkward_rows
 
 TITLE = "</title><script>document.title = 'ran'</script> $answer"

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
-from mtl_stream.results.drawing import colour
+from mtl_stream.report.drawing import colour
 from tests.support.fitted import AWKWARD_FORMULA, FORMULA, GRID_FORMULA, awkward_rows, draw, grid
 
 
@@ -33,7 +33,7 @@ def test_units_are_their_own_estimates_by_subgroup(fit):
     np.testing.assert_allclose([text.get_position() for text in axes.texts], fit.alpha)
     [histogram] = drawn(fit.plot.units(["z"], shrunk=True))
     assert histogram.patches[-1].get_data().values.sum() == fit.n_units
-    with pytest.raises(mtl.ModelError, match="'x' is not a heterogeneous term"):
+    with pytest.raises(mtl.ModelError, match="no heterogeneous term 'x'"):
         fit.plot.units(["x"])
 
 
@@ -108,7 +108,7 @@ def test_heterogeneity_with_awkward_names():
 
 
 def test_a_missing_extra_is_named(fit, monkeypatch, tmp_path):
-    from mtl_stream.results import drawing
+    from mtl_stream.report import drawing
 
     drawing._figure_class.cache_clear()
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)

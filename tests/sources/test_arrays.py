@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtl_stream as mtl
-from mtl_stream.sources import arrays, open_source
+from mtl_stream.sources import arrays
 from mtl_stream.sources.base import POSITION
 from mtl_stream.sources.chunks import plain_chunks
+from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import assert_same, cells, read
 
 RNG = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtl_stream as mtl
-from mtl_stream.streaming import column_writer, convert
+from mtl_stream.sources import column_writer, convert
 from tests.support.source_rows import assert_same, cells, read
 
 FRAME = pd.DataFrame(

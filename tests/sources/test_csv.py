@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
-from mtl_stream.sources import csv_file, open_source
+from mtl_stream.sources import csv_file
+from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import assert_same, cells, read
 
 CLEAN = "site,y,x\nA,1.5,10\nB,-2.25,\nC,3,30\n"
@@ -136,4 +137,4 @@ def test_parts_of_a_file_hold_each_row_once(note, save, small_blocks):
     rows = [f"{i},{note if i > 100 else 'x'}\n" for i in range(3000)]
     path = save("y,note\n" + "".join(rows))
     assert read(path, ["y"], n_parts=7)["y"].tolist() == list(np.arange(3000))
-    assert len(open_source(path).parts(["y"], ids=(), n_parts=7)) == (1 if "\n" in note else 7)
+    assert len(open_source(path).parts({"y": "value"}, 7)) == (1 if "\n" in note else 7)

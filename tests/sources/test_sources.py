@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 import mtl_stream as mtl
 from mtl_stream.datasets import simulate
-from mtl_stream.sources import open_source
+from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import assert_same, cells, read
 
 TRUTH = simulate(n_units=12, rows_per_unit=50, n_subgroups=2, p=2, q=2, psi=0.05, seed=1)
@@ -138,7 +138,7 @@ def test_every_source_gives_the_same_rows_and_fit(name, tmp_path, reference):
 @pytest.mark.parametrize("name", ["zarr shards", "our store", "netcdf 4", "hive", "csv gz"])
 def test_parts_travel_and_sources_convert(name, tmp_path):
     source = open_source(SOURCES[name](tmp_path))
-    parts = pickle.loads(pickle.dumps(source.parts(["y"], ids=(), n_parts=2)))
+    parts = pickle.loads(pickle.dumps(source.parts({"y": "value"}, 2)))
     y = np.concatenate([block["y"].copy() for part in parts for block in part()])
     assert y.tolist() == FRAME["y"].tolist()
     assert_same(read(mtl.convert(source, tmp_path / "copy.zarr")), FRAME)
@@ -277,13 +277,13 @@ def test_unreadable_objects_name_the_cause(data, message):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(mtl.MtlError, match=r"mtl-stream\[s3\]"):
-        open_source("s3://bucket/a.csv", storage_options={"endpoint_url": "http://127.0.0.1:1"})
+        open_source("s3://bucket/a.csv", {"endpoint_url": "http://127.0.0.1:1"})
 
 
 def test_opening_a_csv_imports_no_other_format(tmp_path):
     (tmp_path / "a.csv").write_text("y,x\n1,2\n")
     code = (
-        "import sys; from mtl_stream.sources import open_source; open_source(sys.argv[1]);"
+        "import sys, mtl_stream.sources.opening as o; o.open_source(sys.argv[1]);"
         "assert not {'zarr', 'xarray', 'polars', 'dask.dataframe'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "a.csv"], check=True)

@@ -29,8 +29,8 @@ class Fatal(Blocks):
     def fingerprint(self):
         return "sales"
 
-    def parts(self, columns, **options):
-        parts = super().parts(columns, **options)
+    def parts(self, roles, n_parts):
+        parts = super().parts(roles, n_parts)
         return [partial(self.watch, number, part) for number, part in enumerate(parts)]
 
     def watch(self, number, part):

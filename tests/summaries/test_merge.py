@@ -73,7 +73,7 @@ def test_save_and_load(tmp_path):
         saved, grid={"kind": np.array(["plain", "bulk"], object), "when": frame.when.values[:2]}
     )
     saved.save(tmp_path / "s")
-    loaded = mtl.Summaries.load(tmp_path / "s")
+    loaded = mtl.load(tmp_path / "s")
     assert_same(loaded, saved)
     assert loaded.to_xarray().identical(saved.to_xarray())
     assert loaded.design().common == ("factor(when)[1970-01-02]",)
@@ -86,7 +86,7 @@ def test_small_units_leave_no_trace_in_a_shared_store(tmp_path):
     small = frame.head(2).assign(store=999, kind="rare-diagnosis")
     whole = mtl.summarize(pd.concat([frame, small]), FORMULA, weights="w")
     whole.save(tmp_path / "s", min_unit_size=10)
-    loaded = mtl.Summaries.load(tmp_path / "s")
+    loaded = mtl.load(tmp_path / "s")
     assert_same(loaded, mtl.summarize(frame, FORMULA, weights="w"))
     assert loaded.n_dropped == 2
     assert "rare" not in (tmp_path / "s/zarr.json").read_text()

@@ -4,8 +4,8 @@ import dask
 import numpy as np
 import pandas as pd
 
-from mtl_stream.sources import open_source
-from mtl_stream.sources.base import Coded
+from mtl_stream.columns.blocks import Coded
+from mtl_stream.sources.opening import open_source
 
 
 def _values(column):
@@ -17,10 +17,12 @@ def _values(column):
     return np.array([*column.values, None], object)[column.codes]
 
 
-def read(data, columns=None, *, ids=(), n_parts=3, **options):
-    source = open_source(data, **options)
+def read(data, columns=None, *, ids=(), n_parts=3, storage_options=None):
+    source = open_source(data, storage_options)
     columns = list(source.table_names() if columns is None else columns)
-    parts = dask.compute(*source.parts(columns, ids=ids, n_parts=n_parts), traverse=False)
+    source.require(columns)
+    roles = {name: "id" if name in ids else "value" for name in columns}
+    parts = dask.compute(*source.parts(roles, n_parts), traverse=False)
     blocks = [{name: _values(b[name]) for name in columns} for part in parts for b in part()]
     frames = [
         pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in block.items()})

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mtl_stream.sources import open_source
 from mtl_stream.sources.base import Source, split
+from mtl_stream.sources.opening import open_source
 
 FORMULA = "y ~ kind * day + (log(price) | store)"
 
@@ -34,8 +34,7 @@ def write_zarr(frame, folder, rows=100):
 
 
 def as_block(frame):
-    (part,) = open_source(frame).parts(list(frame), ids=(), n_parts=1)
-    return next(part())
+    return next(open_source(frame).blocks(dict.fromkeys(frame, "value")))
 
 
 class Blocks(Source):
@@ -46,8 +45,8 @@ class Blocks(Source):
             frames = [frames[0][start : start + size] for start in range(0, len(frames[0]), size)]
         self.frames, self.names, self.reads = frames, list(frames[0]), 0
 
-    def parts(self, columns, *, ids, n_parts):
-        return [partial(self.read, columns, run) for run in split(len(self.frames), n_parts)]
+    def parts(self, roles, n_parts):
+        return [partial(self.read, list(roles), run) for run in split(len(self.frames), n_parts)]
 
     def read(self, columns, run):
         for place in run:

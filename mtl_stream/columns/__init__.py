@@ -1,0 +1,1 @@
+"""Blocks of columns, coded text, and the numbering and matching of ids."""

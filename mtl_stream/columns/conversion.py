@@ -1,0 +1,188 @@
+"""Arrow, pandas and NumPy values as the columns of a block."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mtl_stream.columns.blocks import (
+    BLOCK_ROWS,
+    Block,
+    Coded,
+    Column,
+    Role,
+    Roles,
+    decoded,
+    with_gaps,
+)
+from mtl_stream.errors import DataError
+
+
+def _unusable(name: str, kind: object) -> DataError:
+    return DataError(
+        f"Column {name!r} holds {kind}, which cannot be used. Make it numbers, text or dates, "
+        "or leave it out."
+    )
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Return whether an Arrow type holds text or bytes."""
+    return "string" in str(kind).partition("<")[0] or "binary" in str(kind).partition("<")[0]
+
+
+def _levels(values: pa.Array, name: str) -> np.ndarray:
+    if is_text(values.type):
+        return values.cast(pa.large_string()).to_numpy(zero_copy_only=False)
+    return decoded(from_arrow(values, name, "id"))
+
+
+def codes_of(array: pa.DictionaryArray) -> np.ndarray:
+    """Return the indices of a dictionary array, with -1 for null."""
+    indices = array.indices
+    if not pa.types.is_signed_integer(indices.type):
+        indices = indices.cast(pa.int32())
+    return (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
+
+
+def _joined(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
+def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Column:
+    """Return an Arrow array as a column, without a copy where it has no nulls."""
+    array = _joined(array)
+    kind = array.type
+    if pa.types.is_float64(kind) or pa.types.is_float32(kind):
+        return array.to_numpy(zero_copy_only=False)
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        if not array.null_count:
+            return array.to_numpy(zero_copy_only=False)
+        filled = array.fill_null(pa.scalar(0).cast(kind)).to_numpy(zero_copy_only=False)
+        return with_gaps(filled, array.is_null().to_numpy(zero_copy_only=False), role)
+    if pa.types.is_dictionary(kind):
+        if array.dictionary.null_count:
+            array = array.dictionary_decode().dictionary_encode()
+        return Coded(codes_of(array), _levels(array.dictionary, name))
+    if is_text(kind):
+        return from_arrow(pc.dictionary_encode(array), name, role)
+    if pa.types.is_null(kind) or pa.types.is_float16(kind):
+        return from_arrow(array.cast(pa.float32()), name, role)
+    if pa.types.is_decimal(kind):
+        whole = kind.scale == 0 and role in ("id", "copy")
+        try:
+            array = array.cast(pa.int64() if whole else pa.float64())
+        except pa.ArrowInvalid:
+            array = array.cast(pa.string())
+        return from_arrow(array, name, role)
+    if pa.types.is_time(kind):
+        return from_arrow(array.cast(pa.string()), name, role)
+    if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        return from_numpy(array.to_numpy(zero_copy_only=False), name, role)
+    raise _unusable(name, kind)
+
+
+class SharedLevels:
+    """Codes a text column against the levels of earlier blocks, while most of them recur.
+
+    Making Python strings and numbering them is the main cost of text, and this does it once.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._known: pa.Array | None = None
+        self._values = np.empty(0, object)
+
+    def __call__(self, array: pa.Array | pa.ChunkedArray) -> Column:
+        array = pc.dictionary_encode(_joined(array))
+        codes, found = codes_of(array), array.dictionary
+        if found.null_count:
+            return from_arrow(array, self._name, "id")
+        if pa.types.is_string_view(found.type) or pa.types.is_binary_view(found.type):
+            found = found.cast(pa.large_string())
+        if self._known is not None and self._known.equals(found):
+            return Coded(codes, self._values)
+        places = None if self._known is None else pc.index_in(found, self._known)
+        if places is None or 2 * places.null_count >= len(found) or len(self._values) > 1 << 22:
+            self._known, self._values = found, _levels(found, self._name)
+            return Coded(codes, self._values)
+        table = np.append(places.fill_null(-1).to_numpy(), np.int32(-1))
+        if places.null_count:
+            new = found.filter(places.is_null())
+            table[np.flatnonzero(table[:-1] < 0)] = len(self._values) + np.arange(len(new))
+            self._known = pa.concat_arrays([self._known, new])
+            self._values = np.append(self._values, _levels(new, self._name))
+        return Coded(table.take(codes), self._values)
+
+
+def block_rows(kinds: Iterable[pa.DataType]) -> int:
+    """Return the rows for a block. With text it is longer, so that its levels recur."""
+    kinds = list(kinds)
+    text = any(is_text(kind) or pa.types.is_dictionary(kind) for kind in kinds)
+    return BLOCK_ROWS * min(8, max(1, 80 // len(kinds))) if text else BLOCK_ROWS
+
+
+def from_batches(batches: Iterable[pa.RecordBatch], roles: Roles) -> Iterator[Block]:
+    """Yield the columns that `roles` names."""
+    shared = {name: SharedLevels(name) for name in roles}
+
+    def read(array: pa.Array, name: str) -> Column:
+        if is_text(getattr(array.type, "value_type", array.type)) and not pa.types.is_nested(
+            array.type
+        ):
+            return shared[name](array)
+        return from_arrow(array, name, roles[name])
+
+    for batch in batches:
+        if batch.num_rows:
+            yield {name: read(batch.column(name), name) for name in roles}
+
+
+def from_numpy(values: np.ndarray, name: str, role: Role) -> Column:
+    """Return a 1-D array of any type as a column. Durations become seconds."""
+    kind = values.dtype.kind
+    if kind == "f":
+        return np.ascontiguousarray(values, np.float32 if values.itemsize < 8 else np.float64)
+    if kind == "M" and np.datetime_data(values.dtype)[0] not in ("s", "ms", "us", "ns"):
+        return values.astype("datetime64[s]")
+    if kind in "iubM":
+        return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    if kind == "m":
+        return values / np.timedelta64(1, "s")
+    if kind in "OUST":
+        return _from_objects(values.astype(object, copy=False), name, role)
+    raise _unusable(name, values.dtype)
+
+
+def _from_objects(values: np.ndarray, name: str, role: Role) -> Column:
+    try:
+        array = pa.array(values, from_pandas=True)
+        if not isinstance(array.type, pa.BaseExtensionType):
+            return from_arrow(array, name, role)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+        pass
+    # Arrow has no plain type for UUIDs, intervals, cftime dates or integers past 64 bits.
+    codes, levels = pd.factorize(values)
+    if len(types := {type(level).__name__ for level in levels}) > 1:
+        raise DataError(
+            f"Column {name!r} mixes values of types {' and '.join(sorted(types))}. "
+            "Give it one type, for example with pandas.to_numeric or .astype(str)."
+        )
+    return Coded(codes, np.array([str(level) for level in levels], object))
+
+
+def from_pandas(values: Any, name: str, role: Role) -> Column:
+    """Return the `.array` of a pandas Series as a column. Zoned times become UTC."""
+    if isinstance(values, pd.Categorical):
+        return Coded(values.codes, decoded(from_pandas(values.categories.array, name, "id")))
+    if hasattr(values, "__arrow_array__") and not isinstance(
+        values.dtype, pd.IntervalDtype | pd.PeriodDtype
+    ):
+        return from_arrow(pa.array(values), name, role)
+    if getattr(values, "tz", None) is not None:
+        values = values.tz_convert(None)
+    return from_numpy(np.asarray(values), name, role)

@@ -1,0 +1,96 @@
+"""From evidence to a fitted model: find the candidate groupings, choose one and settle it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.columns.matching import find_units
+from mtl_stream.errors import ModelError
+from mtl_stream.fitting.estimate import Grouping
+from mtl_stream.fitting.given import by_unit
+from mtl_stream.fitting.options import FitOptions, check_size
+from mtl_stream.fitting.supplier import Supplier, warn_unconverged
+from mtl_stream.fusion.candidates import Candidates, FusionPath
+from mtl_stream.fusion.paper import check_memory, fuse_all_pairs
+from mtl_stream.fusion.penalties import PENALTIES
+from mtl_stream.mixed.evidence import Evidence
+from mtl_stream.mixed.forms import build_forms
+from mtl_stream.mixed.reml import Known
+from mtl_stream.mixture.refined import refine
+from mtl_stream.model.record import Model
+from mtl_stream.model.transfer import held_out
+
+
+def fit_model(supplier: Supplier, options: FitOptions) -> Model:
+    design, units = supplier.sample.design, supplier.sample.units
+    q, labels = len(design.heterogeneous), None
+    check_size(len(units), q, ":".join(design.units))
+    if options.labels is not None:
+        labels = pd.factorize(by_unit(options.labels, units, "labels"))[0]
+    elif options.limits(len(units)).most == 1:
+        labels = np.zeros(len(units), int)
+    elif options.method == "paper":
+        check_memory(len(units), q)
+
+    evidence, known = supplier.prepare(options)
+    if labels is None:
+        with supplier.stages.measure("fusion"):
+            found = _find_candidates(evidence, known, options)
+        found = supplier.rescore(found)
+    else:
+        size = int(labels.max()) + 1
+        found = Candidates({size: labels}, {size: 0.0}, FusionPath.of([], [], 0, q))
+
+    sizes = sorted(found.groupings)
+    scores = np.array([found.criterion[size] for size in sizes])
+    chosen = int(scores.argmin())
+    if options.holdout is not None:
+        forms, _ = build_forms(options.holdout.moments(design), evidence.basis)
+        places = find_units(units, options.holdout.units)
+        solutions = (supplier.settle(found.groupings[size]).solution for size in sizes)
+        deviances = np.array([-2 * held_out(each, places, forms)[0] for each in solutions])
+        chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
+        scores = deviances.sum(axis=1)
+    _, solution, unconverged = supplier.settle(found.groupings[sizes[chosen]])
+    warn_unconverged(unconverged := found.unconverged.get(sizes[chosen], unconverged))
+    return Model(
+        **vars(supplier.sample),
+        solution=replace(solution, converged=not unconverged),
+        method=options.method if options.labels is None else "labels",
+        penalty=options.penalty.lower(),
+        chosen_by=options.chosen_by(sizes[chosen]),
+        fusion_path=found.path,
+        candidates=np.array(sizes),
+        criterion=scores - scores[chosen],
+        stages=supplier.stages.records,
+    )
+
+
+def _find_candidates(evidence: Evidence, known: Known, options: FitOptions) -> Candidates[Grouping]:
+    """Return the best grouping for each number of subgroups that the options allow."""
+    forms, penalty = evidence.forms, PENALTIES[options.penalty.lower()]
+    limits = options.limits(forms.n_units)
+    found: Candidates[Grouping]
+    if options.method == "paper":
+        found = fuse_all_pairs(forms, evidence.basis, known, penalty, limits, options.lam)
+    else:
+        found = refine(forms, known, penalty, limits, options.lam)
+    if not found.groupings:
+        asked = ", ".join(
+            f"{name}={value!s}"
+            for name, value in vars(options).items()
+            if np.isscalar(value) and value != getattr(FitOptions, name)
+        )
+        sizes = ", ".join(map(str, np.unique(found.path.labels.max(axis=1) + 1)[:12]))
+        raise ModelError(
+            f"No grouping of the units was found with {asked}. Loosen one of these. The numbers "
+            f"of subgroups on the fusion path are {sizes}."
+        )
+    return found
+
+
+def _as_good_as_the_best(deviances: np.ndarray) -> np.ndarray:
+    """Tell which rows of (candidates, units) are within three standard errors of the lowest."""
+    gaps = deviances - deviances[deviances.sum(axis=1).argmin()]
+    return gaps.sum(axis=1) <= 3 * gaps.std(axis=1) * np.sqrt(gaps.shape[1])

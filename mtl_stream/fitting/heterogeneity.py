@@ -1,0 +1,76 @@
+"""Which features are heterogeneous, from summaries alone."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import LimitError, ModelError
+from mtl_stream.fitting.options import check_size
+from mtl_stream.formula.features import INTERCEPT
+from mtl_stream.formula.spelling import spell
+from mtl_stream.formula.terms import Term
+from mtl_stream.mixed.varying import eliminate
+from mtl_stream.summaries.moments import Moments, pair_places
+from mtl_stream.summaries.summaries import Summaries
+
+MAX_TESTED_COLUMNS = 20
+_WIDEST_TERM = 12
+_SAMPLE = 5000
+
+
+def judge_terms(
+    summaries: Summaries, formula: str | None
+) -> tuple[pd.DataFrame, str, pd.DataFrame]:
+    """Return the table by term, the formula that follows from it, and the units' coefficients."""
+    if summaries.estimates:
+        raise ModelError("heterogeneity needs summaries of rows, and these hold estimates.")
+    given = summaries.design(formula)
+    check_size(summaries.n_units, 1, ":".join(given.units))
+    terms = sorted(given.parsed.heterogeneous + given.parsed.common, key=len)
+
+    def respelt(inside: list[Term]) -> str:
+        parsed, outside = given.parsed, [term for term in terms if term not in inside]
+        return spell(parsed.response.text, outside, inside, parsed.units, parsed.offsets)
+
+    design = summaries.design(respelt(terms))
+    moments, units = summaries.moments(design), summaries.units
+    if len(units) > _SAMPLE:
+        taken = np.sort(np.random.default_rng(0).choice(len(units), _SAMPLE, replace=False))
+        arrays = {
+            name: getattr(moments, name)[taken] for name in ("count", "weight", "mean", "cross")
+        }
+        moments, units = replace(moments, **arrays), units[taken]
+
+    owners = [frozenset(node for node, _ in feature.parts) for feature in design.features]
+    names = {term: ":".join(node.name for node in term) or INTERCEPT for term in terms}
+    tested = {}
+    for term, name in names.items():
+        columns = [j for j, owner in enumerate(owners) if owner == frozenset(term)]
+        if 0 < len(columns) <= _WIDEST_TERM and (not term or _varies_within(moments, columns)):
+            tested[name] = columns
+    if not 0 < (n_columns := sum(map(len, tested.values()))) <= MAX_TESTED_COLUMNS:
+        raise LimitError(
+            f"heterogeneity tests from 1 to {MAX_TESTED_COLUMNS} columns at a time, and this "
+            f"formula has {n_columns} that vary within units. Give a formula with fewer terms."
+        )
+
+    # Without a varying intercept, the model would depend on where each feature has its zero.
+    verdicts, remaining, coefficients = eliminate(moments, tested, kept={INTERCEPT})
+    remaining = remaining or [max(verdicts, key=lambda name: verdicts[name].statistic)]
+    index = pd.Index(names.values(), name="term")
+    table = pd.DataFrame.from_dict({name: asdict(v) for name, v in verdicts.items()}, "index")
+    inside = [term for term in terms if names[term] in remaining]
+    return (
+        table.reindex(index).assign(heterogeneous=index.isin(remaining)),
+        respelt(inside),
+        pd.DataFrame(
+            coefficients, units, [design.heterogeneous[j] for js in tested.values() for j in js]
+        ),
+    )
+
+
+def _varies_within(moments: Moments, columns: list[int]) -> bool:
+    stored = moments.columns[columns]
+    inside = moments.cross[:, np.diag(pair_places(stored, moments.mean.shape[1]))].sum(axis=0)
+    return bool((inside > 1e-12 * moments.weight.sum() * moments.mean[:, stored].var(axis=0)).all())

@@ -1,0 +1,111 @@
+"""The user's choices for a fit, checked once before any row is read."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import LimitError, ModelError, MtlError
+from mtl_stream.fitting.given import check_mapping, check_psi
+from mtl_stream.fusion.candidates import Limits
+from mtl_stream.fusion.penalties import PENALTIES
+from mtl_stream.mixture.refined import MOST_SUBGROUPS
+from mtl_stream.options import check_choice
+from mtl_stream.summaries.summaries import Summaries
+
+MAX_HETEROGENEOUS = 32
+DEFAULT_MOST = 40
+METHODS = ("refined", "paper")
+
+
+@dataclass(frozen=True, eq=False)
+class FitOptions:
+    """The user's choices, checked. `fuse` describes them."""
+
+    penalty: str = "mcp"
+    method: str = "refined"
+    n_subgroups: int | None = None
+    max_subgroups: int | None = None
+    min_subgroup_size: int = 1
+    lam: float | None = None
+    labels: Any = None
+    psi: Any = None
+    sigma2: float | None = None
+    holdout: Summaries | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("penalty", str(self.penalty).lower(), PENALTIES)
+        check_choice("method", self.method, METHODS)
+        for name in ("n_subgroups", "max_subgroups", "min_subgroup_size"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | np.integer) and value >= 1):
+                raise ModelError(f"{name} must be a whole number from 1 up, not {value!r}.")
+        if self.lam is not None and not (
+            isinstance(self.lam, Real) and 0 <= float(self.lam) < np.inf
+        ):
+            raise ModelError(f"lam must be zero or a positive number, not {self.lam!r}.")
+        if self.sigma2 is not None and not (
+            isinstance(self.sigma2, Real) and 0 < float(self.sigma2) < np.inf
+        ):
+            raise ModelError(f"sigma2 is a variance and must be positive, not {self.sigma2!r}.")
+        if self.psi is not None:
+            check_psi(self.psi)
+        if not isinstance(self.holdout, Summaries | None):
+            raise MtlError("holdout takes Summaries. Call summarize on the held-out rows first.")
+        self._check_number()
+
+    def _check_number(self) -> None:
+        """Refuse options that disagree on the number of subgroups, or ask for too many."""
+        asked = self.n_subgroups or 0
+        if self.lam is not None and asked:
+            raise ModelError("lam and n_subgroups each fix the number of subgroups. Give one.")
+        if self.labels is not None:
+            check_mapping(self.labels, "labels")
+            if asked or self.lam is not None or self.holdout is not None:
+                raise ModelError(
+                    "labels fixes the subgroups. Leave out n_subgroups, lam and holdout."
+                )
+            asked = pd.Series(self.labels).nunique()
+        elif (
+            self.method == "refined" and (most := asked or self.max_subgroups or 0) > MOST_SUBGROUPS
+        ):
+            raise LimitError(
+                f"method='refined' fits at most {MOST_SUBGROUPS} subgroups, and {most} were asked "
+                "for. Ask for fewer, or give the grouping with labels=."
+            )
+        if asked > (self.max_subgroups or asked):
+            raise ModelError(f"{asked} subgroups are more than max_subgroups. Leave that out.")
+
+    def chosen_by(self, n_subgroups: int) -> str:
+        """Say what set the number of subgroups that a search ended with."""
+        if self.n_subgroups or self.lam is not None or self.labels is not None:
+            return "user"
+        most = self.max_subgroups or (DEFAULT_MOST if self.method == "refined" else None)
+        return "limit" if n_subgroups == most else "holdout" if self.holdout else "criterion"
+
+    def limits(self, n_units: int) -> Limits:
+        if (self.n_subgroups or 1) * self.min_subgroup_size > n_units:
+            raise ModelError(
+                f"{n_units:,} units cannot fill {self.n_subgroups or 1} subgroups of "
+                f"{self.min_subgroup_size} or more. Lower n_subgroups or min_subgroup_size."
+            )
+        unlimited = self.method == "paper" or self.lam is not None
+        most = self.n_subgroups or self.max_subgroups or (n_units if unlimited else DEFAULT_MOST)
+        most = min(most, n_units // self.min_subgroup_size)
+        return Limits(int(self.n_subgroups or 1), int(most), int(self.min_subgroup_size))
+
+
+def check_size(n_units: int, q: int, unit: str) -> None:
+    """Refuse, before any work, a model that cannot be fitted at this size."""
+    if n_units < 2:
+        raise ModelError(
+            f"The data hold one unit only, so there is nothing to pool. Check that {unit!r}, after "
+            "the bar, is the column that tells the units apart."
+        )
+    if q > MAX_HETEROGENEOUS:
+        raise LimitError(
+            f"The bar holds {q} heterogeneous columns, and the limit is {MAX_HETEROGENEOUS}. "
+            "Move terms out of it; a category gives a column for each level."
+        )

@@ -1,0 +1,1 @@
+"""Paths and URLs: one location, one error guard, one atomic writer."""

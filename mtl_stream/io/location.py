@@ -1,0 +1,166 @@
+"""Files and folders on any file system, whose credentials stay out of messages."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+import fsspec
+import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
+
+from mtl_stream.errors import DataError, MtlError, StoreError
+from mtl_stream.extras import import_extra
+
+PathLike: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+# What file systems call a file's size and its last change.
+_VERSION_KEYS = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified")
+
+
+def display(path: PathLike) -> str:
+    """Return `path` without the parts of a URL that can hold credentials.
+
+    >>> display("s3://key:secret@bucket/fit.zarr?token=1")
+    's3://bucket/fit.zarr'
+    """
+    text = os.fspath(path)
+    return re.sub(r"(?<=://)[^?]*@|\?.*", "", text) if "://" in text else text
+
+
+def _texts(option: Any) -> Iterator[str]:
+    if isinstance(option, Mapping):
+        for value in option.values():
+            yield from _texts(value)
+    elif isinstance(option, str):
+        yield option
+
+
+def _secrets_of(path: PathLike, storage_options: StorageOptions) -> tuple[str, ...]:
+    """Return the texts that no message about `path` may hold, the longest first."""
+    text, hidden = os.fspath(path), list(_texts(storage_options))
+    if "://" in text:
+        hidden += re.findall(r"(?<=[?&])[^=&]+=([^&]+)", text)
+        hidden += ":".join(re.findall(r"://([^?]*)@", text)).split(":")
+    secrets = {form for secret in hidden for form in (secret, unquote(secret)) if len(form) > 3}
+    return tuple(sorted(secrets, key=len, reverse=True))
+
+
+def _describe(error: Exception, secrets: tuple[str, ...]) -> str:
+    """Return a library's error in its own words, less any credentials that it quotes."""
+    if isinstance(error, FileNotFoundError):
+        return "no such file or folder"
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    for secret in secrets:
+        cause = cause.replace(secret, "***")
+    return re.sub(r"\w+://[^\s'\"]+", lambda url: display(url[0]), cause)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Location:
+    """A path on a file system. It prints without credentials."""
+
+    fs: Any
+    path: str
+    shown: str
+    secrets: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.shown
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return self.shown.rstrip("/").rpartition("/")[2]
+
+    def at(self, path: str) -> "Location":
+        """Return another path on the same file system."""
+        shown = path if self.is_local else display(self.fs.unstrip_protocol(path))
+        return replace(self, path=path, shown=shown)
+
+    def __truediv__(self, name: str) -> "Location":
+        return replace(self, path=f"{self.path}/{name}", shown=f"{self.shown}/{name}")
+
+    def __add__(self, ending: str) -> "Location":
+        return replace(self, path=self.path + ending, shown=self.shown + ending)
+
+    def resolved(self) -> "Location":
+        """Return what a local link points to, shown as before."""
+        return replace(self, path=os.path.realpath(self.path)) if self.is_local else self
+
+    @contextmanager
+    def guard(self, verb: str = "read", kind: type[MtlError] = DataError) -> Iterator[None]:
+        """Turn a library's failure into an error that names this location and holds no secret."""
+        try:
+            yield
+        except (MtlError, MemoryError):
+            raise
+        except Exception as error:
+            cause = _describe(error, self.secrets).rstrip(".")
+            raise kind(f"Cannot {verb} {self}: {cause}.") from (error if self.is_local else None)
+
+    def open(self) -> pa.NativeFile:
+        """Open the file for Arrow to read."""
+        if self.is_local:
+            return pa.OSFile(self.path)
+        return pa.PythonFile(self.fs.open(self.path, block_size=8 << 20), "r")
+
+    def size(self) -> int:
+        """Return the file's size in bytes."""
+        with self.guard():
+            return self.fs.size(self.path)
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """Return the details of every file at or below this path."""
+        with self.guard():
+            self.fs.invalidate_cache()
+            if self.fs.isfile(self.path):
+                return {self.path: self.fs.info(self.path)}
+            if not self.is_local:
+                return self.fs.find(self.path, detail=True)
+            walk = os.walk(self.path, followlinks=True)
+            paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
+            return {path.replace(os.sep, "/"): self.fs.info(path) for path in paths}
+
+
+def locate(path: PathLike | Location, storage_options: StorageOptions = None) -> Location:
+    """Return the location of a path, a glob or a URL."""
+    if isinstance(path, Location):
+        return path
+    location = Location(None, os.fspath(path), display(path), _secrets_of(path, storage_options))
+    if re.search(r"\bs3a?://", location.path):
+        import_extra("s3fs", extra="s3", purpose="S3")
+    with location.guard():
+        fs, root = fsspec.url_to_fs(location.path, **(storage_options or {}))
+    return replace(location, fs=fs, path=root.rstrip("/") or "/")
+
+
+def refuse_overlap(target: Location, inputs: Iterable[Location]) -> None:
+    """Refuse an output that is one of the `inputs`, holds one, or lies inside one."""
+
+    def address(location: Location) -> str:
+        return f"{type(location.fs).__name__}:{location.resolved().path}/"
+
+    written = address(target)
+    for location in inputs:
+        if (read := address(location)).startswith(written) or written.startswith(read):
+            raise StoreError(f"{target} overlaps the input {location}. Choose another path.")
+
+
+def fingerprint_of(locations: Iterable[Location]) -> str:
+    """Return a token for the names, sizes and times of all the files in `locations`."""
+    digest = hashlib.sha256()
+    for location in locations:
+        for path, details in sorted(location.files().items()):
+            keys = (key for key in _VERSION_KEYS if key != "created" or "mtime" not in details)
+            digest.update(repr([display(path), *(details.get(key) for key in keys)]).encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Subgroups as a mixture: its likelihood, and the search for the best one."""

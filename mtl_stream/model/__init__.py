@@ -1,0 +1,1 @@
+"""The record of a fit, inference from it, and its stored form."""

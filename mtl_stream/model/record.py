@@ -1,0 +1,147 @@
+"""The record of a fit, and its numbers in the user's terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.formula.design import Design
+from mtl_stream.fusion.candidates import FusionPath
+from mtl_stream.mixed.gls import dense
+from mtl_stream.model.solution import Solution
+from mtl_stream.options import pick
+from mtl_stream.summaries.summaries import Census, Summaries
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Sample(Census):
+    """The data that a model was fitted to."""
+
+    design: Design
+    family: str = "gaussian"
+    unit_family: np.ndarray | None = None  # (M,) names, where `family` is "mixed"
+    outcomes: Sequence[str] = ()  # the levels of a binomial text response that are 0 and 1
+    dispersion: Mapping[str, float] = field(default_factory=dict)  # by family, unless Gaussian
+    n_passes: int = 1  # over the rows
+    bytes_kept: int = 0  # the size of the summaries
+
+    @staticmethod
+    def summarised(summaries: Summaries, design: Design) -> "Sample":
+        return pick(Sample, vars(summaries) | {"design": design, "bytes_kept": summaries.nbytes})
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model(Sample):
+    """A fitted model: data only."""
+
+    solution: Solution  # the numbers, in working coordinates
+    method: str  # "refined", "paper", or "labels" where the user gave the grouping
+    penalty: str
+    chosen_by: str  # what set the number of subgroups: "criterion", "holdout", "limit" or "user"
+    fusion_path: FusionPath
+    candidates: np.ndarray  # the numbers of subgroups that were compared
+    criterion: np.ndarray  # of each, 0 at the chosen one
+    stages: Mapping[str, Mapping[str, float]]
+
+    @property
+    def formula(self) -> str:
+        return self.design.formula
+
+    @property
+    def n_subgroups(self) -> int:
+        return len(self.solution.population.alpha)
+
+    @property
+    def loglik(self) -> float:
+        """With one subgroup or certain labels, REML's as lme4 gives it; otherwise the mixture's."""
+        return self.solution.loglik
+
+    @property
+    def singular(self) -> bool:
+        """Whether Psi is on the boundary: valid, but some combination of terms does not vary."""
+        return self.solution.singular
+
+    @property
+    def converged(self) -> bool:
+        return self.solution.converged
+
+    @property
+    def subgroups(self) -> pd.Index:
+        return pd.RangeIndex(self.n_subgroups, name="subgroup")
+
+    @cached_property
+    def labels(self) -> pd.Series:
+        """Each unit's most probable subgroup. 0 is the largest."""
+        return pd.Series(self.solution.units.labels, self.units, name="subgroup")
+
+    @cached_property
+    def membership(self) -> pd.DataFrame:
+        """The probability of each subgroup, for each unit."""
+        shares = dense(self.solution.units.membership(self.n_subgroups))
+        return pd.DataFrame(shares.T, self.units, self.subgroups)
+
+    @property
+    def sizes(self) -> pd.Series:
+        """The number of units labelled with each subgroup."""
+        counts = np.bincount(self.solution.units.labels, minlength=self.n_subgroups)
+        return pd.Series(counts, self.subgroups, name="units")
+
+    @property
+    def beta(self) -> pd.Series:
+        """The global coefficients."""
+        values = self.solution.basis.beta(self.solution.population.beta)
+        return pd.Series(values, pd.Index(self.design.common, str, name="term"), name="beta")
+
+    @property
+    def alpha(self) -> pd.DataFrame:
+        """Each subgroup's coefficients. One that none of its rows informs is NaN."""
+        table = self._by_term(self.solution.population.alpha, self.subgroups)
+        return table.mask(self.solution.unidentified())
+
+    @property
+    def psi(self) -> pd.DataFrame:
+        """The covariance of units' coefficients about their subgroup's."""
+        terms = pd.Index(self.design.heterogeneous, name="term")
+        return pd.DataFrame(self.solution.basis.psi(self.solution.population.psi), terms, terms)
+
+    @property
+    def sigma2(self) -> float:
+        """The variance of the noise in a row of weight 1."""
+        if self.dispersion:
+            return self.dispersion.get("gaussian", 1.0)
+        return self.solution.population.sigma2 / self.solution.basis.y_scale**2
+
+    @cached_property
+    def unit_coefs(self) -> pd.DataFrame:
+        """Each unit's coefficients: alpha plus its BLUP, averaged over its possible subgroups."""
+        return self._by_term(self.solution.units.theta, self.units)
+
+    @cached_property
+    def unit_estimates(self) -> pd.DataFrame:
+        """Each unit's coefficients from its own rows alone, NaN where they are too few."""
+        return self._by_term(self.solution.units.own, self.units)
+
+    @property
+    def selection(self) -> pd.Series:
+        """The criterion of each number of subgroups that was tried, less the chosen one's."""
+        sizes = pd.Index(self.candidates, name="n_subgroups")
+        return pd.Series(self.criterion, sizes, name="criterion")
+
+    @property
+    def separation(self) -> pd.DataFrame:
+        """The distance between subgroups, in standard deviations of a unit's own estimate."""
+        return pd.DataFrame(self.solution.population.distances(), self.subgroups, self.subgroups)
+
+    @property
+    def resources(self) -> pd.DataFrame:
+        """Seconds and this process's peak resident bytes, by stage."""
+        table = pd.DataFrame.from_dict(
+            dict(self.stages), "index", columns=["seconds", "peak_bytes"]
+        )
+        return table.rename_axis("stage").astype({"peak_bytes": int})
+
+    def _by_term(self, theta: np.ndarray, index: pd.Index) -> pd.DataFrame:
+        values = self.solution.basis.theta(theta, self.solution.population.beta)
+        return pd.DataFrame(values, index, pd.Index(self.design.heterogeneous, name="term"))

@@ -1,0 +1,113 @@
+"""The stored format of a fit. Its names are fixed, whatever the fields are called."""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
+from mtl_stream.fusion.candidates import FusionPath
+from mtl_stream.io import stores
+from mtl_stream.io.indexes import decode_units, encode_units
+from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
+from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixture.likelihood import Mixture
+from mtl_stream.model.record import Model
+from mtl_stream.model.solution import Population, Solution, Units
+from mtl_stream.options import checked
+
+# Each stored name: where the `Model` holds it, and then its dimensions if it is an array.
+_SCHEMA = {
+    "basis_centre": "solution.basis.centre column",
+    "basis_matrix": "solution.basis.matrix column column2",
+    "population_alpha": "solution.population.alpha subgroup z",
+    "population_beta": "solution.population.beta x",
+    "population_share": "solution.population.share subgroup",
+    "population_factor": "solution.population.factor z z2",
+    "population_covariance": "solution.population.covariance coefficient coefficient2",
+    "population_clustered": "solution.population.clustered coefficient coefficient2",
+    "population_blind": "solution.population.blind subgroup z z2",
+    "population_precision": "solution.population.precision z z2",
+    "population_df": "solution.population.df term",
+    "mixture_alpha": "solution.mixture.alpha subgroup z",
+    "mixture_beta": "solution.mixture.beta x",
+    "mixture_share": "solution.mixture.share subgroup",
+    "mixture_factor": "solution.mixture.factor z z2",
+    "units_labels": "solution.units.labels unit",
+    "units_probabilities": "solution.units.probabilities unit subgroup",
+    "units_theta": "solution.units.theta unit z",
+    "units_borrowed": "solution.units.borrowed unit z z2",
+    "units_own": "solution.units.own unit z",
+    "units_information": "solution.units.information unit",
+    "path_lam": "fusion_path.lam step",
+    "path_criterion": "fusion_path.criterion step",
+    "path_iterations": "fusion_path.iterations step",
+    "path_converged": "fusion_path.converged step",
+    "path_labels": "fusion_path.labels step node",
+    "path_theta": "fusion_path.theta step node z",
+    "solution_sizes": "candidates candidate",
+    "solution_criterion": "criterion candidate",
+    "fit_count": "count unit",
+    "fit_unit_family": "unit_family unit",
+    "basis_q": "solution.basis.q",
+    "basis_intercept": "solution.basis.intercept",
+    "population_sigma2": "solution.population.sigma2",
+    "mixture_sigma2": "solution.mixture.sigma2",
+    "mixture_tail": "solution.mixture.tail",
+    "solution_loglik": "solution.loglik",
+    "solution_singular": "solution.singular",
+    "solution_converged": "solution.converged",
+    "fit_method": "method",
+    "fit_penalty": "penalty",
+    "fit_chosen_by": "chosen_by",
+    "fit_family": "family",
+    "fit_outcomes": "outcomes",
+    "fit_dispersion": "dispersion",
+    "fit_estimates": "estimates",
+    "fit_n_passes": "n_passes",
+    "fit_n_dropped": "n_dropped",
+    "fit_bytes_read": "bytes_read",
+    "fit_bytes_kept": "bytes_kept",
+    "fit_stages": "stages",
+}
+_RECORDS = {  # inner ones first
+    "solution.basis": Basis,
+    "solution.population": Population,
+    "solution.mixture": Mixture,
+    "solution.units": Units,
+    "solution": Solution,
+    "fusion_path": FusionPath,
+}
+
+
+@checked
+def save(
+    fit: Model, path: PathLike, *, overwrite: bool = False, storage_options: StorageOptions = None
+) -> None:
+    """Write a Zarr store that `load` reads.
+
+    >>> fit.save("fit.zarr")
+    """
+    import xarray as xr
+
+    design = {"formula": fit.formula, "weights": fit.design.weights}
+    arrays, attrs = {}, {"design": design | {"levels": levels_to_json(fit.design.levels)}}
+    for name, (field, *dims) in zip(_SCHEMA, map(str.split, _SCHEMA.values()), strict=True):
+        if isinstance(value := attrgetter(field)(fit), np.ndarray):
+            arrays[name] = dims, value
+        else:
+            attrs[name] = value
+    dataset = xr.Dataset(arrays, encode_units(fit.units, fit.grid), attrs)
+    stores.save(locate(path, storage_options), dataset, "fit", overwrite=overwrite)
+
+
+def load(store: Location) -> Model:
+    dataset = stores.load(store, "fit")
+    stored = dataset.attrs | {name: array.values for name, array in dataset.data_vars.items()}
+    fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in _SCHEMA.items()}
+    for record, kind in _RECORDS.items():
+        inner = [field for field in fields if field.rpartition(".")[0] == record]
+        fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
+    given = dataset.attrs["design"]
+    design = Design(given["formula"], levels_from_json(given["levels"]), given["weights"])
+    return Model(design=design, **decode_units(dataset), **fields)

@@ -1,0 +1,101 @@
+"""Carrying a fit over to other units and rows: new units, donors and held-out scores."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
+
+from mtl_stream.columns.matching import find_units
+from mtl_stream.errors import DataError, suggest
+from mtl_stream.mixed.forms import Forms, build_forms
+from mtl_stream.mixed.gls import dense
+from mtl_stream.model.record import Model, Sample
+from mtl_stream.model.solution import Solution, Units
+from mtl_stream.summaries.combine import unite
+from mtl_stream.summaries.merge import unite_grids
+from mtl_stream.summaries.summaries import Summaries
+
+
+def add_units(fit: Model, sample: Sample, new: Units) -> Model:
+    if (known := find_units(fit.units, sample.units) >= 0).any():
+        raise DataError(
+            f"Unit {sample.units[known].tolist()[0]!r} is in the fit already. To add rows to "
+            "a unit, fit again on all of them."
+        )
+    old = replace(fit.solution.units, probabilities=fit.membership.to_numpy())
+    joined = {
+        field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
+        for field in fields(Units)
+    }
+    units, places = unite([fit.units, sample.units])
+    # The new units took no part in the estimates, so they lend nothing.
+    joined["information"][fit.n_units :] = 0.0
+    return replace(
+        fit,
+        solution=replace(fit.solution, units=Units(**joined)),
+        units=units[np.concatenate(places)],
+        grid=unite_grids([fit.grid, sample.grid]),
+        n_dropped=fit.n_dropped + sample.n_dropped,
+        count=np.append(fit.count, sample.count),
+        unit_family=None if fit.unit_family is None else np.r_[fit.unit_family, sample.unit_family],
+    )
+
+
+def donors(fit: Model, unit: Any) -> pd.Series:
+    """Return the units that `unit` borrows from, with each one's share of what it borrows.
+
+    >>> print(fit.donors(7).sum().round(6))
+    1.0
+    """
+    wanted = pd.MultiIndex.from_tuples([unit if isinstance(unit, tuple) else (unit,)])
+    if wanted.nlevels != fit.units.nlevels or (place := find_units(fit.units, wanted)[0]) < 0:
+        hint = suggest(str(unit), map(str, fit.units[:10_000]))
+        raise DataError(f"The fit has no unit {unit!r}. {hint}")
+    units = fit.solution.units
+    membership = units.membership(fit.n_subgroups)
+    lent = dense(membership[:, [place]])[:, 0] / np.maximum(membership @ units.information, 1e-300)
+    shares = pd.Series(lent @ membership * units.information, fit.units, name="share")
+    shares = shares[np.arange(fit.n_units) != place]
+    shares = shares[shares > 1e-6 * shares.max()]
+    return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
+
+
+def held_out(solution: Solution, places: np.ndarray, forms: Forms) -> tuple[np.ndarray, float]:
+    """Return each unit's log density, and the squared error of other rows, in working coordinates.
+
+    `places` (m,) is the position of each of their units in the fit, or -1 for a new unit.
+    """
+    population, units, seen = solution.population, solution.units, places >= 0
+    membership = dense(units.membership(len(population.alpha))[:, places]).T
+    membership = np.where(seen[:, None], membership, population.share)
+    centre = membership @ population.alpha
+    theta = np.where(seen[:, None], units.theta[places], centre)
+    borrowed = np.where(seen[:, None, None], units.borrowed[places], np.eye(forms.q))
+    means = theta[:, None] + (population.alpha - centre[:, None]) @ borrowed.mT
+
+    # In subgroup s, a unit's theta is normal about `means` (m, S, q). Its rows' density follows.
+    q, sigma2, tail = forms.q, population.sigma2, np.append(-population.beta, 1.0)
+    rows = forms.rows.transpose(2, 0, 1)
+    errors = (rows[:, :, q:] @ tail)[:, :, None] - rows[:, :, :q] @ means.mT  # (m, q, S)
+    spread = np.eye(q) + rows[:, :, :q] @ borrowed @ population.psi @ rows[:, :, :q].mT / sigma2
+    distance = (errors * np.linalg.solve(spread, errors)).sum(axis=1) / sigma2
+    log_density = logsumexp(-distance / 2, b=membership, axis=1) - np.linalg.slogdet(spread)[1] / 2
+    within = tail @ forms.within @ tail  # shared evenly among the units
+    log_density -= (forms.n_rows * np.log(2 * np.pi * sigma2) + within / sigma2) / 2 / len(rows)
+    return log_density, float(within + np.sum((errors @ membership[:, :, None]) ** 2))
+
+
+def score(fit: Model, summaries: Summaries) -> pd.Series:
+    basis = fit.solution.basis
+    moments = summaries.moments(fit.design)
+    forms, _ = build_forms(moments, basis)
+    density, squares = held_out(fit.solution, find_units(fit.units, summaries.units), forms)
+    return pd.Series(
+        {
+            "rmse": np.sqrt(squares / moments.weight.sum()) / basis.y_scale,
+            "log_density": (density.sum() + moments.log_weight / 2) / forms.n_rows
+            + np.log(basis.y_scale),
+        }
+    )

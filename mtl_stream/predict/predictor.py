@@ -1,0 +1,245 @@
+"""Predictions for one block of rows."""
+
+import threading
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.accelerate import kernel
+from mtl_stream.columns.blocks import Block, Role
+from mtl_stream.columns.matching import UnitFinder
+from mtl_stream.errors import DataError, ModelError
+from mtl_stream.families import FAMILIES
+from mtl_stream.formula.design import total_offset
+from mtl_stream.formula.expressions import evaluate_numbers
+from mtl_stream.formula.features import Factors
+from mtl_stream.formula.syntax import Node
+from mtl_stream.model.inference import check_level
+from mtl_stream.model.record import Model
+from mtl_stream.options import check_choice
+from mtl_stream.streaming.rows import unusable_value, unusable_weights
+
+_LEVELS = ("unit", "subgroup", "population")
+_SCALES = ("response", "link")
+_TILE = 256
+_CENTRED_VALUES = 1 << 17  # at once, so that they stay in the cache
+
+
+@kernel
+def _add_term(
+    eta: np.ndarray, column: np.ndarray, coefficients: np.ndarray, places: np.ndarray
+) -> bool:
+    """Add the column times its one coefficient, or each row's. Tell whether it is ever infinite."""
+    infinite = False
+    if len(coefficients) == 1:
+        shared = coefficients[0]
+        for row in range(len(eta)):
+            eta[row] += column[row] * shared
+            infinite |= abs(column[row]) == np.inf
+    else:
+        for row in range(len(eta)):
+            eta[row] += column[row] * coefficients[np.uint32(places[row])]
+            infinite |= abs(column[row]) == np.inf
+    return infinite
+
+
+@kernel
+def _add_forms(
+    out: np.ndarray, w: np.ndarray, shared: np.ndarray, own: np.ndarray, places: np.ndarray
+) -> None:
+    """Add w' shared w + z' own[place] z for each column w of (k, rows). z is its first q."""
+    for start in range(0, len(out), _TILE):
+        total = out[start : start + _TILE]
+        for a in range(len(shared)):
+            left = w[a, start : start + _TILE]
+            for b in range(a + 1):
+                right, weight = w[b, start : start + _TILE], shared[a, b] * (1 + (a != b))
+                for row in range(len(total)):
+                    total[row] += weight * left[row] * right[row]
+        for row in range(start, start + len(total)):
+            place, value = places[row], 0.0
+            for a in range(own.shape[1]):
+                inner = 0.5 * own[place, a, a] * w[a, row]
+                for b in range(a):
+                    inner += own[place, a, b] * w[b, row]
+                value += inner * w[a, row]
+            out[row] += 2 * value
+
+
+def _coefficients(fit: Model, level: str, spread: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return working theta (m, q), and with `spread` its covariance (m, q, q).
+
+    The last is an unseen unit's. The fit's units come before it, except at the population level.
+    """
+    population, units = fit.solution.population, fit.solution.units
+    (n_subgroups, q), groups = population.alpha.shape, []
+    if level != "population":
+        membership = units.membership(n_subgroups)
+        if level == "unit":
+            groups.append((units.theta, membership, units.borrowed))
+        else:
+            groups.append((membership.T @ population.alpha, membership, np.eye(q)[None]))
+    share = population.share[:, None]
+    groups.append((share.T @ population.alpha, share, np.eye(q)[None]))
+    theta = np.concatenate([group[0] for group in groups])
+    if not spread:
+        return theta, None
+    return theta, np.concatenate([population.theta_covariance(*group[1:]) for group in groups])
+
+
+class Predictor:
+    """What prediction needs of a fit. Threads may share one, and it can travel to a worker."""
+
+    def __init__(self, fit: Model, level: str, interval: float | None, scale: str) -> None:
+        if isinstance(level, float):
+            raise ModelError(f"There is no level {level}. For an interval, give interval={level}.")
+        check_choice("level", level, _LEVELS)
+        check_choice("scale", scale, _SCALES)
+        if interval is not None:
+            check_level(interval)
+        basis, population, design = fit.solution.basis, fit.solution.population, fit.design
+        self.design, self._local = design, threading.local()
+        self.outputs = ["prediction"] + ["lower", "upper"] * (interval is not None)
+        self._quantile = interval and NormalDist().inv_cdf((1 + interval) / 2)
+        self._family = "gaussian" if scale == "link" else fit.family
+        self._unit_family = None
+        if self._family == "mixed":
+            self._unit_family = pd.Index(list(FAMILIES)).get_indexer(fit.unit_family)
+        by_unit = level != "population" or self._family == "mixed"
+        self._units = fit.units if by_unit else None
+        self._noise = (
+            fit.sigma2 if interval and fit.family == "gaussian" and not fit.estimates else 0.0
+        )
+        self._weights = design.weights if self._noise else None
+
+        theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")
+        by_term = np.array(basis.theta(theta, population.beta).T, order="C")
+        self._coefficients = [*by_term, *basis.beta(population.beta)[:, None]]
+        self._centre, self._spread, self._blind = basis.centre[:-1], None, None
+        if spread is not None:
+            # Both forms act on the user's centred columns, where nothing cancels.
+            q, n_alpha = basis.q, population.alpha.size
+            z, x = basis.matrix[:q, :q] / basis.y_scale, basis.matrix[:-1, q:-1] / basis.y_scale
+            shared = x @ population.covariance[n_alpha:, n_alpha:] @ x.T
+            self._spread = shared, np.ascontiguousarray(z @ spread @ z.T)
+            if interval and level != "population" and population.blind.any():
+                blind = np.zeros_like(spread, order="C")
+                blind[:-1] = (z @ population.blind @ z.T)[fit.labels] * basis.y_scale**2
+                self._blind = np.empty((0, 0)), blind
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_local": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_local": threading.local()}
+
+    def roles(self, offered: Sequence[str]) -> dict[str, Role]:
+        """Return the columns to read, and how. The unit's are optional where they do not count."""
+        parsed = self.design.parsed
+        names = [name for node in (*parsed.factors, *parsed.offsets) for name in node.columns()]
+        names += [self._weights] if self._weights else []
+        units = [name for name in parsed.units if self._units is not None or name in offered]
+        return {n: "id" if n in self.design.ids else "value" for n in names + units or offered[:1]}
+
+    def _find(self, block: Block) -> np.ndarray | None:
+        if self._units is None:
+            return None
+        if not hasattr(self._local, "finder"):
+            self._local.finder = UnitFinder(self._units)
+        return self._local.finder([block[name] for name in self.design.units])
+
+    def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
+        """Return an array for each of `outputs`, and how many predictions are for unseen units."""
+        design = self.design
+        factors = Factors(design.parsed, block, categories=design.levels)
+        eta = np.zeros(factors.n_rows)
+        if design.levels:
+            eta[absent := factors.incomplete()] = np.nan
+            if np.any(factors.outside(design.levels)):
+                design.refuse_unseen({f: factors.present(f, ~absent) for f in design.levels})
+
+        found, unseen = self._find(block), None
+        if found is not None and found.min(initial=0) < 0:
+            eta[found < 0] = np.nan
+            found = np.maximum(found, 0)
+        if found is not None and len(self._coefficients[0]) > 1:
+            places = found
+            unseen = found == len(self._coefficients[0]) - 1
+        else:
+            places = np.zeros(len(eta), np.int32)
+
+        for feature, coefficients in zip(design.features, self._coefficients, strict=True):
+            _add(eta, factors.column(feature), coefficients, places, feature.name)
+        if (offset := total_offset(design.parsed, block)) is not None:
+            _add(eta, offset, np.ones(1), places, "The offset")
+        n_unseen = 0 if unseen is None else int(np.count_nonzero(~np.isnan(eta[unseen])))
+        if self._spread is None:
+            return [eta], n_unseen
+        variance = self._forms(factors, places, *self._spread)
+        outputs = self._to_scale(eta, variance + self._noise / self._row_weights(block), found)
+        if self._blind is not None:
+            # The row leans on a coefficient that none of its subgroup's rows informed.
+            unknown = self._forms(factors, places, *self._blind) > 1e-8
+            outputs[1][unknown] = outputs[2][unknown] = np.nan
+        return outputs, n_unseen
+
+    def _forms(
+        self, factors: Factors, places: np.ndarray, shared: np.ndarray, own: np.ndarray
+    ) -> np.ndarray:
+        """Return `_add_forms` of each row's centred columns, as for the variance of eta."""
+        centre, variance = self._centre, np.zeros(factors.n_rows)
+        columns = [factors.column(feature) for feature in self.design.features]
+        step = max(_TILE, _CENTRED_VALUES // len(columns))
+        centred = np.empty((len(columns), step))
+        for start in range(0, len(variance), step):
+            rows = slice(start, start + step)
+            for line, column, middle in zip(centred, columns, centre, strict=True):
+                np.subtract(column[rows], middle, out=line[: len(variance[rows])])
+            _add_forms(variance[rows], centred, shared, own, places[rows])
+        return np.maximum(variance, 0.0, out=variance)
+
+    def _row_weights(self, block: Block) -> np.ndarray | float:
+        if self._weights is None:
+            return 1.0
+        weights = evaluate_numbers(Node("column", value=self._weights), block)
+        if (weights < 0).any():
+            raise unusable_weights(self._weights)
+        return np.where(weights > 0, weights, np.nan)
+
+    def _to_scale(
+        self, eta: np.ndarray, variance: np.ndarray, found: np.ndarray | None
+    ) -> list[np.ndarray]:
+        if self._unit_family is None:
+            return self._through_link(FAMILIES[self._family], eta, variance)
+        assert found is not None
+        if (found == len(self._unit_family)).any():
+            raise DataError(
+                "The data hold a unit that the fit has not seen, so its family is not known. "
+                "Leave it out, or predict on the link scale."
+            )
+        codes, outputs = self._unit_family[found], np.empty((len(self.outputs), len(eta)))
+        for family in FAMILIES.values():
+            rows = codes == family.code
+            outputs[:, rows] = self._through_link(family, eta[rows], variance[rows])
+        return list(outputs)
+
+    def _through_link(self, family: Any, eta: np.ndarray, variance: np.ndarray) -> list[np.ndarray]:
+        with np.errstate(over="ignore"):
+            outputs = [family.mean(eta, variance)]
+            if self._quantile:
+                margin = self._quantile * np.sqrt(variance)
+                outputs += [family.inverse_link(eta - margin), family.inverse_link(eta + margin)]
+        return outputs
+
+
+def _add(
+    eta: np.ndarray, column: np.ndarray, coefficients: np.ndarray, places: np.ndarray, name: str
+) -> None:
+    # Read-only and of two types, so that the kernel compiles at most twice.
+    values = np.ascontiguousarray(column, None if column.dtype == np.float32 else np.float64).view()
+    values.flags.writeable = False
+    if _add_term(eta, values, coefficients, places):
+        raise unusable_value(name)

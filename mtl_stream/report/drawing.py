@@ -1,0 +1,154 @@
+"""What the plots share: figures, colours and labels. No global matplotlib state is touched."""
+
+import io
+import math
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from mtl_stream.extras import import_extra
+
+GREY = "#8a9099"
+INK = "#1f2933"
+
+# The first colours are Okabe and Ito's, which most colour-blind readers can tell apart.
+DISTINCT_COLOURS = 7
+_PALETTE = (
+    "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#d9cb21",
+    "#5d3a9b", "#8c564b", "#444444", "#98df8a", "#ff9896", "#17becf", "#b5123f",
+    "#c5b0d5", "#637939", "#ffbb78", "#1b2f6e", "#e7298a", "#a0a0a0",
+)  # fmt: skip
+_LONGEST_LABEL = 32
+_NUMBER_INCHES = 0.14
+
+
+def colour(subgroup: int) -> str:
+    """Return a subgroup's colour. Past twenty they repeat, and the plots' numbers tell."""
+    return _PALETTE[subgroup % len(_PALETTE)]
+
+
+def require_matplotlib() -> ModuleType:
+    return import_extra("matplotlib.figure", extra="plot", purpose="Plotting")
+
+
+def to_png(figure: Any, dpi: int = 130) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=dpi, metadata={"Software": None})
+    return picture.getvalue()
+
+
+@cache
+def _figure_class() -> Any:
+    # Without pyplot, a plain Figure would show in a notebook as text.
+    return type("Figure", (require_matplotlib().Figure,), {"_repr_png_": to_png})
+
+
+def prepare(figure: Any, width: float, height: float) -> Any:
+    """Return the caller's figure if there is one, or a new one of this size in inches."""
+    if figure is None:
+        figure = _figure_class()(figsize=(width, height))
+    figure.set_layout_engine("constrained")
+    return figure
+
+
+def tidy(axes: Any) -> Any:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(GREY)
+    axes.tick_params(color=GREY, labelsize=8.5)
+    return axes
+
+
+def panels(figure: Any, count: int, across: int, **options: Any) -> list[Any]:
+    """Return `count` axes, in rows of `across`."""
+    grid = figure.subplots(math.ceil(count / across), across, squeeze=False, **options).ravel()
+    for spare in grid[count:]:
+        spare.remove()
+    return [tidy(axes) for axes in grid[:count]]
+
+
+def even_columns(count: int, most: int) -> tuple[int, int]:
+    """Return the rows and columns that hold `count` panels with the fewest gaps.
+
+    >>> even_columns(6, 5)
+    (2, 3)
+    """
+    rows = math.ceil(count / most)
+    return rows, math.ceil(count / rows)
+
+
+def literal(name: object) -> str:
+    """Return a user's name, shortened, so that matplotlib does not read it as mathematics."""
+    text = str(name)
+    if len(text) > _LONGEST_LABEL:
+        text = f"{text[: _LONGEST_LABEL // 2]}…{text[1 - _LONGEST_LABEL // 2 :]}"
+    return text.replace("$", r"\$")
+
+
+def span(values: np.ndarray, *shown: np.ndarray) -> tuple[float, float]:
+    """Return limits that leave out far outliers of `values`, but none of `shown`."""
+    values = values[np.isfinite(values)]
+    limits = [0.0]
+    if len(values):
+        low, high = np.quantile(values, [0.02, 0.98])
+        reach = 0.6 * (high - low)
+        limits = [max(low - reach, values.min()), min(high + reach, values.max())]
+    every = np.concatenate([limits, *shown])
+    low, high = np.nanmin(every), np.nanmax(every)
+    margin = 0.05 * (high - low) or 0.05 * abs(high) or 1.0
+    return low - margin, high + margin
+
+
+def number_subgroups(axes: Any, centres: np.ndarray) -> None:
+    """Mark `centres` (S, 2) with their numbers, leaving out any that would hide an earlier one."""
+    inches = axes.get_position().size * axes.figure.get_size_inches()
+    per_value = inches / np.abs([np.diff(axes.get_xlim())[0], np.diff(axes.get_ylim())[0]])
+    taken = np.empty((0, 2))
+    for subgroup, centre in enumerate(centres[: 2 * len(_PALETTE)]):
+        gaps = np.hypot(*((taken - centre) * per_value).T)
+        if np.isfinite(centre).all() and (gaps > _NUMBER_INCHES).all():
+            taken = np.vstack([taken, centre])
+            box = {"boxstyle": "circle,pad=0.2", "fc": "white", "ec": colour(subgroup)}
+            text = axes.text(*centre, subgroup, size=7.5, ha="center", va="center", bbox=box)
+            text.set_in_layout(False)
+
+
+def scatter(axes: Any, x: np.ndarray, y: np.ndarray, labels: np.ndarray, area: float) -> None:
+    """Draw points by subgroup, the smallest subgroups on top. `area` is the ink for all of them."""
+    size = float(np.clip(np.sqrt(area / max(len(x), 1)), 1.2, 7))
+    for subgroup in np.unique(labels):
+        rows = labels == subgroup
+        axes.plot(
+            x[rows],
+            y[rows],
+            "o",
+            color=colour(subgroup),
+            markersize=size if np.count_nonzero(rows) > 200 else max(size, 3),
+            markeredgewidth=0,
+            alpha=0.85,
+            rasterized=len(x) > 2000,
+        )
+
+
+def legend(figure: Any, sizes: Any) -> None:
+    """List the subgroups and their sizes below the plot."""
+    from matplotlib.patches import Patch
+
+    if 1 < len(sizes) <= 2 * len(_PALETTE):
+        figure.legend(
+            handles=[Patch(color=colour(s), label=f"{s} ({n:,})") for s, n in enumerate(sizes)],
+            title="subgroup (units)",
+            loc="outside lower center",
+            ncols=even_columns(len(sizes), 8)[1],
+            frameon=False,
+            fontsize=8.5,
+            title_fontsize=8.5,
+            handlelength=1,
+            columnspacing=1.2,
+        )
+
+
+def legend_height(n_subgroups: int) -> float:
+    shown = 1 < n_subgroups <= 2 * len(_PALETTE)
+    return (0.3 + 0.2 * math.ceil(n_subgroups / 8)) * shown

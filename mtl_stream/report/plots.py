@@ -1,0 +1,207 @@
+"""Plots of a fit. Each returns a matplotlib Figure, and draws on `figure` if one is given."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import ModelError
+from mtl_stream.model.inference import coef_table
+from mtl_stream.model.record import Model
+from mtl_stream.options import check_choice, checked
+from mtl_stream.report import drawing
+from mtl_stream.report.drawing import GREY, INK, colour, literal, panels, prepare, span, tidy
+from mtl_stream.report.maps import draw_map
+
+_MOST_LINES = 600
+_MOST_ROWS = 60  # of coefficients in one panel
+_PAIRED_TERMS = 4
+
+
+class Plots:
+    """`fit.plot.path()`, `.units()`, `.coefficients()` and `.map()`."""
+
+    def __init__(self, fit: Model) -> None:
+        self._fit = fit
+
+    def __repr__(self) -> str:
+        return "Plots of a fit: call .path(), .units(), .coefficients() or .map()"
+
+    def _terms(self, terms: str | Sequence[str] | None, most: int) -> list[str]:
+        """Return `terms` checked, or else those in which the subgroups differ most."""
+        fit = self._fit
+        if terms is not None and len(terms):
+            terms = [terms] if isinstance(terms, str) else list(terms)
+            for term in terms:
+                check_choice("heterogeneous term", term, fit.design.heterogeneous)
+            return terms
+        population, alpha = fit.solution.population, fit.alpha
+        between = (alpha - population.share @ alpha).pow(2).mul(population.share, axis=0).sum()
+        within = np.diag(fit.solution.basis.psi(np.linalg.pinv(population.precision)))
+        best = (between / within).fillna(0).round(9).nlargest(most).index
+        return [term for term in alpha if term in best]
+
+    @checked
+    def path(self, term: str | None = None, *, figure: Any = None) -> Any:
+        """Draw one term's coefficients as lambda fuses them, and the criterion that chose."""
+        fit = self._fit
+        solution, path = fit.solution, fit.fusion_path
+        if not len(path.lam):
+            raise ModelError("This fit has no solution path, since its subgroups were given.")
+        [term] = self._terms(term, 1)
+        figure = prepare(figure, 9, 4.4)
+        from matplotlib.collections import LineCollection
+
+        grid = figure.add_gridspec(2, 2, width_ratios=[3, 2], height_ratios=[3, 1])
+        top = tidy(figure.add_subplot(grid[0, 0]))
+        bottom = tidy(figure.add_subplot(grid[1, 0], sharex=top))
+        theta = path.theta[:, :: -(-path.theta.shape[1] // _MOST_LINES)]
+        values = solution.basis.theta(theta, solution.population.beta)
+        values = values[:, :, fit.design.heterogeneous.index(term)]
+        # A line takes the colour of the subgroup nearest to where it starts.
+        gaps = theta[path.lam.argmin()][:, None] - solution.population.alpha
+        nearest = np.einsum("nsa,ab,nsb->ns", gaps, solution.population.precision, gaps).argmin(1)
+        colours = [colour(subgroup) for subgroup in nearest]
+        if len(path.lam) > 1:
+            lines = [np.column_stack([path.lam, line]) for line in values.T]
+            top.add_collection(LineCollection(lines, colors=colours, linewidths=0.7, alpha=0.6))
+        else:
+            top.scatter(np.full(len(colours), path.lam[0]), values[0], 12, colours)
+        top.set(ylabel=literal(term), ylim=span(values.ravel()))
+        top.set_title("Fusion as lambda grows", loc="left", size=10)
+        top.tick_params(labelbottom=False)
+
+        counts = path.labels.max(axis=1) + 1
+        bottom.plot(path.lam, counts, ".-", color=INK, linewidth=1, markersize=3)
+        bottom.axhline(fit.n_subgroups, color=colour(3), linewidth=0.8, linestyle="--")
+        bottom.set(xlabel="lambda", ylabel="groups", yscale="log")
+        if path.lam.min() > 0:
+            bottom.set_xscale("log")
+            wide = path.lam.max() > 300 * path.lam.min()
+            bottom.xaxis.get_major_locator().set_params(subs=[1] if wide else [1, 2, 5])
+        for axis in (bottom.xaxis, bottom.yaxis):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
+        self._draw_selection(tidy(figure.add_subplot(grid[:, 1])))
+        return figure
+
+    def _draw_selection(self, axes: Any) -> None:
+        fit = self._fit
+        scores = fit.selection[np.isfinite(fit.selection)]
+        axes.plot(scores.index, scores, "o-", color=INK, linewidth=1, markersize=3.5)
+        axes.plot(fit.n_subgroups, 0, "o", color=colour(3), markersize=8, clip_on=False)
+        # Linear where differences are close calls, and logarithmic beyond.
+        axes.set_yscale("symlog", linthresh=10)
+        axes.set_ylim(-1, max(10, 1.5 * scores.max()))
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        name = "held-out deviance" if fit.chosen_by == "holdout" else "criterion"
+        axes.set(xlabel="number of subgroups", ylabel=f"{name} above the best")
+        axes.set_title(f"Chosen: {fit.n_subgroups}", loc="left", size=10)
+
+    @checked
+    def units(
+        self, terms: Sequence[str] | None = None, *, shrunk: bool | None = None, figure: Any = None
+    ) -> Any:
+        """Draw each unit's estimates, coloured by subgroup, for each pair of `terms`.
+
+        The default is the four terms in which subgroups differ most. The estimates come from each
+        unit's rows alone; with `shrunk`, or if most units have too few rows, from `unit_coefs`.
+        """
+        fit, terms = self._fit, self._terms(terms, _PAIRED_TERMS)
+        if shrunk is None:
+            shrunk = bool(fit.unit_estimates[terms].isna().any(axis=1).mean() > 0.5)
+        table = (fit.unit_coefs if shrunk else fit.unit_estimates)[terms]
+        labels, alpha = fit.labels.to_numpy(), fit.alpha
+        limits = {term: span(table[term].to_numpy(), alpha[term].to_numpy()) for term in terms}
+        pairs = list(combinations(terms, 2))
+        rows, across = drawing.even_columns(len(pairs) or 1, 3)
+        height = {0: 3.6, 1: 5.2}.get(len(pairs), 2.9 * rows + 0.3)
+        figure = prepare(figure, 9, height + drawing.legend_height(fit.n_subgroups))
+        all_axes = panels(figure, len(pairs) or 1, across)
+        if not pairs:
+            self._draw_histogram(all_axes[0], table[terms[0]], limits[terms[0]])
+        for axes, (x, y) in zip(all_axes, pairs, strict=False):
+            drawing.scatter(axes, table[x].to_numpy(), table[y].to_numpy(), labels, 8000 / across)
+            axes.set(xlabel=literal(x), ylabel=literal(y), xlim=limits[x], ylim=limits[y])
+            drawing.number_subgroups(axes, alpha[[x, y]].to_numpy())
+
+        shown = np.all([table[term].between(*limits[term]) for term in terms], axis=0)
+        title = "Units' coefficients, " + ("after pooling" if shrunk else "from their own rows")
+        if hidden := np.count_nonzero(~shown):
+            title += f" ({hidden:,} are off the scale or have too few rows)"
+        figure.suptitle(title, x=0.01, ha="left", size=10)
+        drawing.legend(figure, fit.sizes)
+        return figure
+
+    def _draw_histogram(self, axes: Any, values: pd.Series, limits: tuple[float, float]) -> None:
+        fit = self._fit
+        edges = np.linspace(*limits, int(np.clip(3 * np.sqrt(len(values)), 15, 200)))
+        below = np.zeros(len(edges) - 1)
+        for subgroup, own in values.dropna().groupby(fit.labels):
+            above = below + np.histogram(own, edges)[0]
+            axes.stairs(above, edges, baseline=below, fill=True, color=colour(subgroup), lw=0)
+            below = above
+        top = max(below.max(), 1)
+        axes.set(xlabel=literal(values.name), ylabel="units", xlim=limits, ylim=(0, 1.16 * top))
+        axes.yaxis.get_major_locator().set_params(integer=True)
+        drawing.number_subgroups(
+            axes, np.c_[fit.alpha[values.name], [1.08 * top] * fit.n_subgroups]
+        )
+
+    @checked
+    def coefficients(
+        self, *, level: float = 0.95, clustered: bool = False, figure: Any = None
+    ) -> Any:
+        """Draw the coefficients with their intervals: a panel a heterogeneous term, then beta."""
+        fit = self._fit
+        table = coef_table(fit, level=level, clustered=clustered)
+        common = table[table["subgroup"].isna()].iloc[:_MOST_ROWS]
+        terms, n_shown = fit.design.heterogeneous, min(fit.n_subgroups, _MOST_ROWS)
+        rows, across = drawing.even_columns(len(terms), 5)
+        heights = [rows * (0.9 + n_shown * (0.22 if n_shown <= 12 else 0.125))]
+        heights += [0.8 + 0.2 * len(common)] * bool(len(common))
+        figure = prepare(figure, 9, sum(heights) + 0.3)
+        parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights).ravel()
+        for place, axes in enumerate(panels(parts[0], len(terms), across)):
+            own = table[table["subgroup"].notna() & (table["term"] == terms[place])].iloc[:n_shown]
+            _draw_intervals(axes, own, [colour(subgroup) for subgroup in range(n_shown)])
+            axes.set_title(literal(terms[place]), size=9.5)
+            axes.locator_params(axis="x", nbins=max(3, 9 // across))
+            axes.set_yticks(range(n_shown if place % across == 0 else 0))
+            axes.tick_params(axis="y", labelsize=8.5 if n_shown <= 12 else 7)
+            axes.set_ylabel("subgroup" if place % across == 0 else "")
+        if len(common):
+            axes = tidy(parts[1].subplots())
+            _draw_intervals(axes, common, [INK] * len(common))
+            axes.set_yticks(range(len(common)), map(literal, common["term"]))
+            axes.set_title("Shared by all units", size=9.5)
+        title = f"Coefficients, with {100 * level:g}% intervals" + ", clustered by unit" * clustered
+        if max(fit.n_subgroups, len(fit.design.common)) > _MOST_ROWS:
+            title += f" (the first {_MOST_ROWS} of each kind)"
+        figure.suptitle(title, x=0.01, ha="left", size=10)
+        return figure
+
+    @checked
+    def map(
+        self, locations: pd.DataFrame | None = None, *, term: str | None = None, figure: Any = None
+    ) -> Any:
+        """Draw each unit where it lies, coloured by subgroup or by its coefficient of `term`.
+
+        Cells of a grid need no `locations`. Otherwise that is a table with the unit's ids, as
+        columns or as its index, and the columns lon and lat, or x and y.
+        """
+        return draw_map(self._fit, locations, term and self._terms(term, 1)[0], figure)
+
+
+def _draw_intervals(axes: Any, table: pd.DataFrame, colours: list[str]) -> None:
+    places = np.arange(len(table))
+    axes.hlines(places, table["ci_low"], table["ci_high"], colours, linewidth=1.8)
+    axes.scatter(table["estimate"], places, 20 if len(table) <= 12 else 11, colours, zorder=3)
+    axes.margins(x=0.1)
+    low, high = axes.get_xlim()
+    axes.hlines(places, low, high, "#e8eaed", linewidth=0.6, zorder=0)
+    axes.axvline(0, color=GREY, linewidth=0.7, zorder=1)
+    axes.set(xlim=(low, high), ylim=(len(table) - 0.4, -0.6))

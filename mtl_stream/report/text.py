@@ -1,0 +1,149 @@
+"""A fit in words."""
+
+import textwrap
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.model.inference import coef_table
+from mtl_stream.model.record import Model
+from mtl_stream.options import checked
+
+# Two equal normal subgroups this many deviations apart have a valley between them under a tenth
+# as high as their peaks.
+_DISTINCT = 5.0
+# A difference in BIC under this is not counted as very strong evidence (Kass and Raftery, 1995).
+_CLOSE_CALL = 10.0
+
+
+class Summary(str):
+    """Text that shows as itself in a notebook or at the prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _listing(numbers: pd.Series) -> str:
+    shown = [f"{number:,}" for number in numbers.iloc[:12]]
+    if len(numbers) > 12:
+        return f"{', '.join(shown)}, ..."
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"
+
+
+def answer(fit: Model) -> str:
+    """Return the finding in one sentence."""
+    if fit.n_subgroups > 1:
+        return f"{fit.n_subgroups} subgroups, of {_listing(fit.sizes)} units."
+    if fit.chosen_by in ("user", "limit"):
+        return "One subgroup, as asked."
+    return "There are no subgroups: the units vary around one common mean."
+
+
+def findings(fit: Model) -> list[str]:
+    """Return what a reader should know before trusting the answer, a sentence or two each."""
+    notes = []
+    if fit.n_subgroups > 1:
+        distances = fit.separation.to_numpy() + np.diag(np.full(fit.n_subgroups, np.inf))
+        one, other = sorted(np.unravel_index(distances.argmin(), distances.shape))
+        touching = int(np.count_nonzero(distances.min(axis=1) < _DISTINCT))
+        closest = (
+            f"The closest, {one} and {other}, are {distances.min():.1f} standard deviations apart."
+        )
+        if not touching:
+            notes.append(f"The subgroups are well separated. {closest}")
+        elif touching == fit.n_subgroups:
+            notes.append(
+                "The subgroups overlap: read them as regions of a continuum, not as islands. "
+                f"{closest}"
+            )
+        else:
+            notes.append(
+                f"{touching} of the subgroups overlap a neighbour: read those as regions of a "
+                f"continuum, not as islands. {closest}"
+            )
+        if (probabilities := fit.solution.units.probabilities) is not None:
+            sure = np.count_nonzero(probabilities.max(axis=1) >= 0.9)
+            notes.append(
+                f"{sure:,} of {fit.n_units:,} units are placed with probability 0.9 or more."
+            )
+    others = fit.selection.drop(fit.n_subgroups)
+    if fit.chosen_by == "holdout":
+        notes.append("No other number of subgroups predicts the held-out rows clearly better.")
+    elif len(others):
+        verdict = "a close call" if others.min() < _CLOSE_CALL else "a clear margin"
+        runner_up = "no subgroups" if others.idxmin() == 1 else f"{others.idxmin()} subgroups"
+        notes.append(
+            f"The runner-up, {runner_up}, is {others.min():,.1f} behind in the criterion: "
+            f"{verdict}."
+        )
+    if fit.chosen_by == "limit":
+        notes.append("The search stopped at max_subgroups, and more may fit better.")
+    if fit.solution.mixture.tail:
+        notes.append(
+            "Units scatter around their subgroup with heavy tails "
+            f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
+        )
+    if fit.outcomes:
+        notes.append(f"The model is for the chance that the response is {fit.outcomes[1]!r}.")
+    for family, dispersion in fit.dispersion.items():
+        if family != "gaussian" and dispersion > 1:
+            notes.append(
+                f"The response varies {dispersion:.2f} times as much as the {family} family "
+                "allows. The intervals, and any search for subgroups, take that into account."
+            )
+    if fit.singular:
+        notes.append(
+            "Psi is singular: some combination of the heterogeneous terms does not vary within "
+            "subgroups. The fit is valid."
+        )
+    if not fit.converged:
+        notes.append("THE FIT DID NOT CONVERGE, so the estimates may be off.")
+    return notes
+
+
+def size(fit: Model) -> str:
+    counts = f"{fit.n_rows:,} {'estimates from' if fit.estimates else 'rows in'} {fit.n_units:,}"
+    return f"{counts} units" + f" ({fit.n_dropped:,} more were dropped)" * bool(fit.n_dropped)
+
+
+def has_noise(fit: Model) -> bool:
+    """Tell whether sigma2 is a variance of the response."""
+    return (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion
+
+
+def headline(fit: Model) -> str:
+    family = "" if fit.family == "gaussian" else f", family {fit.family}"
+    return (
+        f"Fit of {fit.formula}{family}\n"
+        f"  {size(fit)}\n"
+        f"  {answer(fit)}{'' if fit.converged else ' It did not converge.'}"
+    )
+
+
+@checked
+def summary(fit: Model, *, clustered: bool = False) -> Summary:
+    """Return the findings and the coefficients as text. `clustered` is as in `coef_table`.
+
+    >>> "2 subgroups" in fit.summary()
+    True
+    """
+    table = coef_table(fit, clustered=clustered)
+    subgroup = table.pop("subgroup").astype(object).fillna("all")
+    table = table.set_index([subgroup, "term"])
+    number = "{:.5g}".format
+    formats = {"p_value": lambda value: "<0.001" if value < 0.001 else f"{value:.3f}"}
+    deviations = np.sqrt(np.maximum(np.diag(fit.psi), 0))
+    spread = ", ".join(f"{term} {sd:.4g}" for term, sd in zip(fit.psi, deviations, strict=True))
+    lines = [headline(fit)]
+    lines += [
+        textwrap.fill(note, 96, initial_indent="  ", subsequent_indent="  ")
+        for note in findings(fit)
+    ]
+    lines += ["", "Coefficients, with 95% intervals" + ", clustered by unit" * clustered]
+    lines += [table.to_string(float_format=number, formatters=formats), ""]
+    lines += [f"Standard deviation of units around their subgroup: {spread}"]
+    if has_noise(fit):
+        lines += [f"Standard deviation of the noise: {np.sqrt(fit.sigma2):.4g}"]
+    if np.isfinite(fit.loglik):
+        lines += [f"Log-likelihood: {fit.loglik:,.2f}"]
+    return Summary("\n".join(lines))
