@@ -81,7 +81,7 @@ def in_use(column: Coded) -> np.ndarray:
 
 def length(rows: Column | Block) -> int:
     """Return the number of rows of a column or a block."""
-    column = rows if isinstance(rows, np.ndarray | Coded) else next(iter(rows.values()))
+    column = rows if isinstance(rows, (np.ndarray, Coded)) else next(iter(rows.values()))
     return len(column.codes if isinstance(column, Coded) else column)
 
 

@@ -67,9 +67,8 @@ class PandasSource(Source):
         self.n_rows = len(frame)
 
     def parts(self, roles: Roles, n_parts: int) -> Parts:
-        return [
-            _partition(self._frame.iloc[s], roles) for s in split_rows(len(self._frame), n_parts)
-        ]
+        arrays, spans = _arrays(self._frame, roles), split_rows(len(self._frame), n_parts)
+        return [partial(_blocks, {name: arrays[name][s] for name in roles}, roles) for s in spans]
 
 
 def _partition(frame: pd.DataFrame, roles: Roles) -> Part:
