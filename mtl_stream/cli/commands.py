@@ -25,14 +25,15 @@ from mtl_stream.io.tables import table_format
 from mtl_stream.model import schema
 from mtl_stream.options import pick
 from mtl_stream.report.drawing import require_matplotlib
+from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.opening import open_source
 from mtl_stream.sources.paths import names_a_table
 from mtl_stream.streaming.passes import Reading
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
 
-_READING, _FUSING = (
-    " ".join(field.name for field in fields(kind)) for kind in (Reading, FitOptions)
+_OPENING, _READING, _FUSING = (
+    " ".join(field.name for field in fields(kind)) for kind in (Opening, Reading, FitOptions)
 )
 _SIZE = "n_units rows_per_unit n_subgroups seed"
 _INPUTS = "data fit holdout labels families locations checkpoint"
@@ -46,6 +47,10 @@ def _given(args: Namespace, names: str) -> dict[str, Any]:
 
 def _at(path: str, args: Namespace) -> Location:
     return locate(path, args.storage_options)
+
+
+def _open(path: str, args: Namespace) -> Source:
+    return open_source(path, Opening(**_given(args, _OPENING)))
 
 
 def _writing(args: Namespace) -> dict[str, Any]:
@@ -82,7 +87,7 @@ def _spare_tables(args: Namespace) -> None:
         location
         for path in _given(args, "data holdout labels families locations").values()
         if _kind(path, args) in (None, "rows")
-        for location in open_source(_at(path, args)).locations()
+        for location in _open(path, args).locations()
     ]
     for path in _given(args, _OUTPUTS).values():
         refuse_overlap(_at(path, args), tables)
@@ -101,7 +106,7 @@ def _saved_summaries(args: Namespace) -> Any:
             )
         return None
     for name, value in _given(args, f"{_READING} family families").items():
-        if name != "storage_options" and (name, value) != ("family", "gaussian"):
+        if name not in _OPENING.split() and (name, value) != ("family", "gaussian"):
             raise MtlError(f"--{name} needs the rows, and {display(args.data)} holds summaries.")
     return mtl.Summaries.load(_at(args.data, args))
 
@@ -117,7 +122,7 @@ def _read(data: str, formula: str, args: Namespace, **changes: Any) -> Any:
 
 
 def _locations(args: Namespace, units: Any) -> Any:
-    return None if args.locations is None else read_locations(_at(args.locations, args), units)
+    return None if args.locations is None else read_locations(_open(args.locations, args), units)
 
 
 def _check_fit_outputs(args: Namespace) -> None:
@@ -142,16 +147,16 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
     if args.family and args.families:
         raise MtlError("--family and --families each set the family. Give one.")
     if args.labels:
-        options["labels"] = read_mapping(_at(args.labels, args), "subgroup", units)
+        options["labels"] = read_mapping(_open(args.labels, args), "subgroup", units)
     if args.families:
-        options["family"] = read_mapping(_at(args.families, args), "family", units)
+        options["family"] = read_mapping(_open(args.families, args), "family", units)
     pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
     if args.holdout and _kind(args.holdout, args) == "summaries":
         options["holdout"] = mtl.Summaries.load(_at(args.holdout, args))
     elif args.holdout:
         formula, weights = args.formula or summaries.formula, (summaries or args).weights
         options["holdout"] = _read(
-            args.holdout, formula, args, weights=weights, where=None, checkpoint=None
+            args.holdout, formula, args, weights=weights, where=None, checkpoint=None, cache=None
         )
     return options
 
@@ -221,7 +226,7 @@ def predict(args: Namespace) -> Result:
     if args.json and not args.out:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
     fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
-    options = _given(args, "level interval scale where keep threads") | _writing(args)
+    options = _given(args, f"level interval scale where keep threads {_OPENING}") | _writing(args)
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
     with nullcontext() if quiet else progress("Predicting") as advance:
@@ -254,7 +259,7 @@ def report(args: Namespace) -> Result:
 
 def convert(args: Namespace) -> Result:
     with progress("Converting") as advance:
-        options = _given(args, "columns ids") | _writing(args)
+        options = _given(args, f"columns ids {_OPENING}") | _writing(args)
         mtl.convert(args.data, args.out, progress=advance, **options)
     store, out = open_source(_at(args.out, args)), display(args.out)
     text = f"Wrote {store.n_rows:,} rows of {len(store.names)} columns to {out}"
@@ -286,6 +291,7 @@ def demo(args: Namespace) -> Result:
 
 def run(args: Namespace) -> None:
     """Run the command and print its result."""
+    args.read_options = _given(args, "encoding sep") or None
     _check_paths(args)
     with announce_compiling():
         text, payload = globals()[args.command](args)

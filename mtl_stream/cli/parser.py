@@ -47,11 +47,18 @@ def _covariance(text: str) -> float | list[list[float]]:
     raise argparse.ArgumentTypeError("give a variance, or a matrix such as '[[1, 0], [0, 2]]'")
 
 
+def _add_opening(add: Any) -> None:
+    add("--encoding", help="of text files, such as cp1252 or utf-16 (default: utf-8)")
+    add("--sep", help="the separator in text files (default: found from the first lines)")
+    add("--absent-chunks", choices=["error", "fill"], help="fill: read them as the fill value")
+
+
 def _add_reading(parser: argparse.ArgumentParser, *, cluster: bool = True) -> None:
     add = parser.add_argument_group("reading the rows").add_argument
     add("--weights", metavar="COLUMN", help="precision weights of the rows")
     add("--where", metavar="FILTER", help="use only these rows, as in 'year <= 2016'")
     add("--threads", type=int, metavar="N", help="tasks at once (default: one for each core)")
+    _add_opening(add)
     if cluster:
         add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://host:8786")
         add("--checkpoint", metavar="PATH", help="keep finished work here, and resume from it")
@@ -158,6 +165,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("--scale", choices=["response", "link"], help="default: response")
     add("--where", metavar="FILTER", help="predict only these rows, as in 'year > 2016'")
     add("--threads", type=int, metavar="N", help="default: one for each core")
+    _add_opening(add)
     add = _add_output(parser, ".csv, .csv.gz, .parquet or .zarr (default: CSV on stdout)")
     add("--keep", nargs="+", action="extend", metavar="COLUMN", help="copy these columns too")
 
@@ -167,6 +175,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
     add = _add_output(parser, "the HTML file", required=True)
     add("--title", help="the page's title")
     _add_locations(add)
+    _add_opening(add)
     add("--clustered", action="store_true", help="cluster the standard errors by unit")
     add("--no-plots", action="store_true", help="leave out the plots, which need matplotlib")
 
@@ -177,6 +186,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("out", metavar="OUT", help="the Zarr store to write")
     add("--columns", nargs="+", action="extend", metavar="COLUMN", help="copy only these")
     add("--ids", nargs="+", action="extend", metavar="COLUMN", help="keep as spelt, as for 1.10")
+    _add_opening(add)
     _add_output(parser, None)
 
 

@@ -6,11 +6,9 @@ import pandas as pd
 
 from mtl_stream.columns.blocks import Coded, Column, as_coded
 from mtl_stream.errors import DataError
-from mtl_stream.io.location import Location
 from mtl_stream.io.tables import unescaped
 from mtl_stream.report.maps import coordinate_names
 from mtl_stream.sources.base import Source
-from mtl_stream.sources.opening import open_source
 
 
 def _series(column: Column, spelt: bool) -> pd.Series:
@@ -52,20 +50,18 @@ def _refuse_variants(values: pd.Series, shown: str) -> None:
         )
 
 
-def read_mapping(file: Location, column: str, units: Sequence[str]) -> pd.Series:
+def read_mapping(source: Source, column: str, units: Sequence[str]) -> pd.Series:
     """Return `column`, or the only column beside the unit's, by unit."""
-    source = open_source(file)
     others = [name for name in source.table_names() if name not in units]
     column = others[0] if len(others) == 1 else column
     values = _read(source, units, [column], spelt=True)[column]
-    _refuse_variants(values, str(file))
+    _refuse_variants(values, source.shown)
     return values
 
 
-def read_locations(file: Location, units: Sequence[str]) -> pd.DataFrame:
+def read_locations(source: Source, units: Sequence[str]) -> pd.DataFrame:
     """Return the two coordinates of each unit."""
-    source = open_source(file)
     names = coordinate_names(
-        [name for name in source.table_names() if name not in units], str(file)
+        [name for name in source.table_names() if name not in units], source.shown
     )
     return _read(source, units, names, spelt=False)

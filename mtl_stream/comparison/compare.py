@@ -51,6 +51,8 @@ def compare(
     psi: Any = None,
     sigma2: float | None = None,
     storage_options: StorageOptions = None,
+    read_options: Mapping[str, str] | None = None,
+    absent_chunks: str = "error",
     scheduler: Any = None,
     threads: int | None = None,
     progress: Progress | None = None,

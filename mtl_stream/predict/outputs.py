@@ -40,6 +40,8 @@ def predict(
     where: str | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
+    read_options: Mapping[str, str] | None = None,
+    absent_chunks: str = "error",
     scheduler: Any = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -64,7 +66,7 @@ def predict(
         memory. The result is then the counts `n_rows`, `n_missing` and `n_unseen`.
     keep, where, overwrite
         For `out`: columns to copy beside the unit's, a row filter, and leave to replace the path.
-    storage_options, scheduler, threads, progress
+    storage_options, read_options, absent_chunks, scheduler, threads, progress
         As for `summarize`. `out` is always written by this machine's threads.
 
     >>> fit.predict(rows, interval=0.95).columns.tolist()

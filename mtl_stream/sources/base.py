@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import dask
@@ -11,7 +12,8 @@ from dask.delayed import Delayed
 
 from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
 from mtl_stream.errors import DataError, MtlError, suggest
-from mtl_stream.io.location import Location, fingerprint_of
+from mtl_stream.io.location import Location, StorageOptions, fingerprint_of
+from mtl_stream.options import check_choice
 
 POSITION = "__position__"
 _PARTS_AT_ONCE = 4
@@ -20,6 +22,22 @@ _PARTS_AT_ONCE = 4
 Part: TypeAlias = Callable[[], Iterator[Block]]
 # A `Delayed` computes to a `Part`. Sources backed by a Dask collection give those.
 Parts: TypeAlias = list[Part | Delayed]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Opening:
+    """The user's choices of how to open files, checked. `summarize` describes them."""
+
+    storage_options: StorageOptions = None
+    read_options: Mapping[str, str] | None = None
+    absent_chunks: str = "error"
+
+    def __post_init__(self) -> None:
+        check_choice("absent_chunks", self.absent_chunks, ("error", "fill"))
+        if not isinstance(self.read_options, Mapping | None):
+            raise MtlError('read_options is a mapping, such as {"encoding": "cp1252", "sep": ";"}.')
+        for name in self.read_options or ():
+            check_choice("read option", name, ("encoding", "sep"))
 
 
 class Source(ABC):
@@ -85,7 +103,8 @@ class Source(ABC):
 class StoredSource(Source):
     """The rows of one file or store."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, opening: Opening) -> None:
+        self.opening = opening
         self.location, self.shown, self.stored = location, str(location), True
 
     def locations(self) -> Sequence[Location]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,8 +11,8 @@ from mtl_stream.columns.blocks import Roles, length
 from mtl_stream.errors import DataError
 from mtl_stream.io.atomic import atomic, stamp
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate, refuse_overlap
-from mtl_stream.options import checked
-from mtl_stream.sources.base import Source
+from mtl_stream.options import checked, pick
+from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.column_writer import ColumnWriter
 from mtl_stream.sources.opening import open_source
 from mtl_stream.sources.store_layout import ArrayFiles, chunk_rows, write_lookup, write_root
@@ -29,6 +29,8 @@ def convert(
     ids: Sequence[str] = (),
     overwrite: bool = False,
     storage_options: StorageOptions = None,
+    read_options: Mapping[str, str] | None = None,
+    absent_chunks: str = "error",
     progress: Callable[[int, int | None], None] | None = None,
 ) -> str:
     """Write `data` as a Zarr store at `path`, in bounded memory, and return the path.
@@ -48,13 +50,15 @@ def convert(
         Replace a store that `convert` wrote earlier. Nothing else is ever replaced.
     storage_options
         Passed to fsspec for `data` and `path`, where they are URLs.
+    read_options, absent_chunks
+        As for `summarize`.
     progress
         Called with the rows written so far and their total, which is None until it is known.
 
     >>> convert({"unit": [1, 1, 2], "y": [0.5, 0.7, 0.1]}, "rows.zarr")
     'rows.zarr'
     """
-    source = open_source(data, storage_options)
+    source = open_source(data, pick(Opening, locals()))
     columns, ids = ([names] if isinstance(names, str) else names for names in (columns, ids))  # type: ignore[assignment]
     names = list(dict.fromkeys(source.table_names() if columns is None else columns))
     if not names:

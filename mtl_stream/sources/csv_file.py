@@ -16,7 +16,7 @@ import pyarrow.csv
 from mtl_stream.columns.blocks import Block, Column, Roles
 from mtl_stream.errors import DataError
 from mtl_stream.io.location import Location
-from mtl_stream.sources.base import Parts, StoredSource
+from mtl_stream.sources.base import Opening, Parts, StoredSource
 from mtl_stream.sources.cells import (
     SCAN_BYTES,
     CellError,
@@ -140,8 +140,8 @@ class CsvSource(StoredSource):
     agreed: Kinds | None = None
     """What the columns hold in the files that this one is read with."""
 
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, opening: Opening) -> None:
+        super().__init__(location, opening)
         with _stream(location) as stream:
             head = stream.read(_HEAD_BYTES)
         self._dialect = sniff(head, whole=len(head) < _HEAD_BYTES, shown=str(location))

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from mtl_stream.columns.conversion import from_numpy
 from mtl_stream.errors import DataError
-from mtl_stream.io.location import Location, StorageOptions, locate
+from mtl_stream.io.location import Location, locate
 from mtl_stream.sources.arrow_table import ArrowSource
-from mtl_stream.sources.base import Source
+from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.many import UNIT, ManySource, Member
 from mtl_stream.sources.pandas_frame import DaskFrameSource, PandasSource
 from mtl_stream.sources.paths import member_at, open_path
@@ -36,22 +36,20 @@ def _is_column(data: Any) -> bool:
     )
 
 
-def _open_tables(
-    tables: Sequence[Any], units: Sequence[Any] | None, options: StorageOptions
-) -> Source:
+def _open_tables(tables: Sequence[Any], units: Sequence[Any] | None, opening: Opening) -> Source:
     if not tables:
         raise DataError("There are no rows: the collection of tables is empty.")
     members = [
-        member_at(locate(table, options))
+        member_at(locate(table, opening.storage_options), opening)
         if isinstance(table, str | os.PathLike)
-        else Member(partial(open_source, table, options), f"The table {key!r}")
+        else Member(partial(open_source, table, opening), f"The table {key!r}")
         for key, table in zip(units or range(len(tables)), tables, strict=True)
     ]
     labels = {UNIT: partial(from_numpy, np.fromiter(units, object), UNIT)} if units else {}
     return ManySource(members, labels)
 
 
-def _open_mapping(data: Mapping[Any, Any], options: StorageOptions) -> Source:
+def _open_mapping(data: Mapping[Any, Any], opening: Opening) -> Source:
     values = list(data.values())
     if any(isinstance(value, Number) for value in values):
         raise DataError(
@@ -59,7 +57,7 @@ def _open_mapping(data: Mapping[Any, Any], options: StorageOptions) -> Source:
             "pandas.DataFrame([row, ...])."
         )
     if not values or not all(map(_is_column, values)):
-        return _open_tables(values, list(data), options)
+        return _open_tables(values, list(data), opening)
     if all(_is(value, "pandas", "Series") for value in values):
         return open_source(pd.DataFrame(data))
     from mtl_stream.sources.xarray_data import from_arrays
@@ -67,12 +65,12 @@ def _open_mapping(data: Mapping[Any, Any], options: StorageOptions) -> Source:
     return from_arrays(data)
 
 
-def open_source(data: Any, options: StorageOptions = None) -> Source:
+def open_source(data: Any, opening: Opening = Opening()) -> Source:
     """Return the source for a path, a glob, a URL, an object in memory, or several of them."""
     if isinstance(data, Source):
         return data
     if isinstance(data, str | os.PathLike | Location):
-        return open_path(locate(data, options))
+        return open_path(locate(data, opening.storage_options), opening)
     if _is(data, "pandas", "DataFrame") or _is(data, "dask", "DataFrame"):
         return DaskFrameSource(data) if _is(data, "dask", "DataFrame") else PandasSource(data)
     if _is(data, "xarray", "Dataset", "DataArray"):
@@ -80,22 +78,22 @@ def open_source(data: Any, options: StorageOptions = None) -> Source:
 
         if _is(data, "xarray", "DataArray"):
             data = data.to_dataset(name=data.name or "value")
-        return XarraySource(data)
+        return XarraySource(data, opening=opening)
     if _is(data, "pyarrow", "Dataset") or _is(data, "polars", "DataFrame", "LazyFrame"):
         return ArrowSource(data)
     if hasattr(data, "__arrow_c_stream__") and type(data).__name__ != "Series":
         return ArrowSource(pa.table(data))
     if _is(data, "zarr", "Group") and hasattr(data.store, "root"):
-        return open_source(data.store.root / data.path)
+        return open_source(data.store.root / data.path, opening)
     if isinstance(data, Mapping):
-        return _open_mapping(data, options)
+        return _open_mapping(data, opening)
     if isinstance(data, list | tuple):
-        return _open_tables(data, None, options)
+        return _open_tables(data, None, opening)
     if _is(data, "numpy", "ndarray") or _is(data, "dask", "Array"):
         if data.dtype.names:
-            return _open_mapping({name: data[name] for name in data.dtype.names}, None)
+            return _open_mapping({name: data[name] for name in data.dtype.names}, opening)
         if data.ndim == 2:
-            return _open_mapping({f"X_{j}": data[:, j] for j in range(data.shape[1])}, None)
+            return _open_mapping({f"X_{j}": data[:, j] for j in range(data.shape[1])}, opening)
     raise DataError(
         f"Cannot read rows from an object of type {type(data).__name__}. Give a path, a glob or "
         "a URL; a pandas, Polars, Arrow, Dask or xarray table; or a mapping of columns or tables."

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from mtl_stream.columns.blocks import Block, Roles
 from mtl_stream.columns.conversion import block_rows, from_batches, is_text
 from mtl_stream.io.location import Location
-from mtl_stream.sources.base import Parts, StoredSource, split
+from mtl_stream.sources.base import Opening, Parts, StoredSource, split
 
 
 def _blocks(location: Location, roles: Roles, text: list[str], groups: range) -> Iterator[Block]:
@@ -32,8 +32,8 @@ def _blocks(location: Location, roles: Roles, text: list[str], groups: range) ->
 class ParquetSource(StoredSource):
     """One Parquet file. Text is read as dictionary codes."""
 
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, opening: Opening) -> None:
+        super().__init__(location, opening)
         with location.guard(), location.open() as stream:
             file = pq.ParquetFile(stream)
             self._schema, self._n_groups = file.schema_arrow, file.num_row_groups

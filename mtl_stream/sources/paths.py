@@ -14,7 +14,7 @@ from mtl_stream.columns.blocks import Column, Role
 from mtl_stream.errors import DataError, StoreError, suggest
 from mtl_stream.io.atomic import REPLACED
 from mtl_stream.io.location import Location
-from mtl_stream.sources.base import Source
+from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.cells import CellError, kind_of, read_cells
 from mtl_stream.sources.csv_file import CsvSource
 from mtl_stream.sources.many import UNIT, Label, ManySource, Member
@@ -45,7 +45,7 @@ def _is_zarr(location: Location) -> bool:
     return any(location.fs.isfile((location / marker).path) for marker in _ZARR_MARKERS)
 
 
-def _open_file(location: Location) -> Source:
+def _open_file(location: Location, opening: Opening) -> Source:
     suffix = _stem_and_suffix(location.name)[1]
     if suffix in ("xls", "xlsx", "ods", "json", "jsonl", "pkl", "pickle", "feather", "arrow"):
         raise DataError(
@@ -57,12 +57,12 @@ def _open_file(location: Location) -> Source:
     if form == "Parquet":
         from mtl_stream.sources.parquet_file import ParquetSource
 
-        return ParquetSource(location)
+        return ParquetSource(location, opening)
     if form == "NetCDF":
         from mtl_stream.sources.xarray_data import NetcdfSource
 
-        return NetcdfSource(location)
-    return CsvSource(location)
+        return NetcdfSource(location, opening)
+    return CsvSource(location, opening)
 
 
 def _is_hidden(relative: str) -> bool:
@@ -110,7 +110,7 @@ def _label(name: str, cells: Sequence[str | None], role: Role) -> Column:
         raise DataError(f"The paths give column {name!r} the value {error}.") from None
 
 
-def _open_many(root: Location, paths: Sequence[str]) -> Source:
+def _open_many(root: Location, paths: Sequence[str], opening: Opening) -> Source:
     """Read files in their natural order, with the columns that their paths below `root` give."""
 
     def natural(path: str) -> list[tuple[int, str]]:
@@ -136,12 +136,12 @@ def _open_many(root: Location, paths: Sequence[str]) -> Source:
     if not cells:
         cells[UNIT] = list(stems)
     labels: dict[str, Label] = {name: partial(_label, name, cells[name]) for name in cells}
-    return ManySource([member_at(location) for location in locations], labels)
+    return ManySource([member_at(location, opening) for location in locations], labels)
 
 
-def member_at(location: Location) -> Member:
+def member_at(location: Location, opening: Opening) -> Member:
     """Return a table that is opened when it is read."""
-    return Member(partial(open_path, location), str(location), location)
+    return Member(partial(open_path, location, opening), str(location), location)
 
 
 def _absent(location: Location) -> Exception:
@@ -158,20 +158,20 @@ def _absent(location: Location) -> Exception:
     return DataError(f"{location} does not exist. {hint}")
 
 
-def open_path(location: Location) -> Source:
+def open_path(location: Location, opening: Opening) -> Source:
     """Return the source for a file, a store, a folder or a glob."""
     with location.guard():
         location.fs.invalidate_cache(location.path)
         if names_a_table(location) and location.fs.isfile(location.path):
-            return _open_file(location)
+            return _open_file(location, opening)
         if _is_zarr(location):
             from mtl_stream.sources.zarr_store import ZarrSource
 
-            return ZarrSource(location)
+            return ZarrSource(location, opening)
         if location.fs.isfile(location.path):
-            return _open_file(location)
+            return _open_file(location, opening)
         if location.fs.isdir(location.path):
-            return _open_many(location, _tables_in(location))
+            return _open_many(location, _tables_in(location), opening)
         if not has_magic(location.path):
             location.is_local or location.fs.info(location.path)  # raises the store's own reason
             raise _absent(location)
@@ -185,4 +185,4 @@ def open_path(location: Location) -> Source:
             paths += [path] if whole else _tables_in(root.at(path))
         if not paths:
             raise DataError(f"No file matches {location}. Check the pattern.")
-        return _open_many(root, list(dict.fromkeys(paths)))
+        return _open_many(root, list(dict.fromkeys(paths)), opening)

@@ -28,7 +28,7 @@ from mtl_stream.sources.arrays import (
     Variable,
     read_tiles,
 )
-from mtl_stream.sources.base import Part, Parts, StoredSource
+from mtl_stream.sources.base import Opening, Part, Parts, StoredSource
 from mtl_stream.sources.levels import with_levels
 
 
@@ -95,8 +95,10 @@ def _computed_part(
 class XarraySource(ArraySource):
     """A Dataset in memory, on disk or backed by Dask."""
 
-    def __init__(self, dataset: xr.Dataset, location: Location | None = None) -> None:
-        self._dataset = dataset
+    def __init__(
+        self, dataset: xr.Dataset, location: Location | None = None, opening: Opening = Opening()
+    ) -> None:
+        self._dataset, self.opening = dataset, opening
         # A MultiIndex is there through its levels.
         stacked = {dim for dim, index in dataset.indexes.items() if index.nlevels > 1}
         self._stacked = stacked & set(dataset.dims)
@@ -120,7 +122,7 @@ class XarraySource(ArraySource):
             if store.fs.isdir(store.path):  # xarray would read an absent chunk as the fill value
                 from mtl_stream.sources.zarr_store import ZarrSource
 
-                ZarrSource(store).require_chunks(fields)
+                ZarrSource(store, self.opening).require_chunks(fields)
         variables: list[Any] = list(dict.fromkeys(item.variable for item in fields.values()))
         if not any(dask.is_dask_collection(getattr(v, "data", None)) for v in variables):
             return super()._parts(fields, roles, tiling, n_parts)
@@ -155,8 +157,8 @@ class XarraySource(ArraySource):
 class NetcdfSource(StoredSource, XarraySource):
     """One NetCDF file. Values are decoded block by block, so that ids never become floats."""
 
-    def __init__(self, location: Location) -> None:
-        StoredSource.__init__(self, location)
+    def __init__(self, location: Location, opening: Opening) -> None:
+        StoredSource.__init__(self, location, opening)
         with location.guard():
             classic = location.fs.cat_file(location.path, 0, 3) == b"CDF"
             if not classic and not (location.is_local and find_spec("netCDF4")):
@@ -170,7 +172,7 @@ class NetcdfSource(StoredSource, XarraySource):
                 cache=False,
                 create_default_indexes=False,
             )
-        XarraySource.__init__(self, dataset, location)
+        XarraySource.__init__(self, dataset, location, opening)
 
 
 def from_arrays(arrays: Mapping[Any, Any]) -> XarraySource:

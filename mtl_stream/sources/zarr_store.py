@@ -17,7 +17,7 @@ from mtl_stream.io.location import Location
 from mtl_stream.io.stores import check_version, open_group
 from mtl_stream.sources.absent import held_fill_value
 from mtl_stream.sources.arrays import ArraySource, Care, Reader, Region, Variable
-from mtl_stream.sources.base import StoredSource
+from mtl_stream.sources.base import Opening, StoredSource
 from mtl_stream.sources.cf import missing_marks
 from mtl_stream.sources.chunks import PlainChunks, plain_chunks
 from mtl_stream.sources.levels import with_levels
@@ -222,8 +222,8 @@ def _variable(location: Location, array: Any, *, ours: bool) -> Variable:
 class ZarrSource(StoredSource, ArraySource):
     """The arrays at the top of a Zarr group."""
 
-    def __init__(self, location: Location) -> None:
-        StoredSource.__init__(self, location)
+    def __init__(self, location: Location, opening: Opening) -> None:
+        StoredSource.__init__(self, location, opening)
         with location.guard():
             try:
                 # Consolidated metadata can be older than the arrays; a web server cannot list.

@@ -17,8 +17,9 @@ from dask.delayed import Delayed, delayed
 
 from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError
-from mtl_stream.io.location import PathLike, StorageOptions
-from mtl_stream.sources.base import Part, Source
+from mtl_stream.io.location import PathLike
+from mtl_stream.options import pick
+from mtl_stream.sources.base import Opening, Part, Source
 from mtl_stream.sources.opening import open_source
 from mtl_stream.streaming.checkpoint import Checkpoint
 from mtl_stream.streaming.plan import Plan, open_plan
@@ -34,18 +35,19 @@ _BLOCKS_AHEAD = 12  # of each of those; the rest of a longer part is read as it 
 
 
 @dataclass(frozen=True, repr=False)
-class Reading:
+class Reading(Opening):
     """The user's choices of how to read the rows, checked. `summarize` describes them."""
 
     weights: str | None = None
     where: str | None = None
     checkpoint: PathLike | None = None
-    storage_options: StorageOptions = None
+    cache: PathLike | None = None
     scheduler: Any = None
     threads: int | None = None
     progress: Progress | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.weights, str | None):
             kind = type(self.weights).__name__
             raise FormulaError(f"weights is the name of a column, not a {kind}.")
@@ -56,7 +58,7 @@ class Reading:
         return Request(formula, self.weights, self.where)
 
     def open(self, data: Any) -> Source:
-        return open_source(data, self.storage_options)
+        return open_source(data, pick(Opening, vars(self)))
 
 
 class _Task:

@@ -1,5 +1,6 @@
 """The one pass over the rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,7 +25,10 @@ def summarize(
     weights: str | None = None,
     where: str | None = None,
     checkpoint: PathLike | None = None,
+    cache: PathLike | None = None,
     storage_options: StorageOptions = None,
+    read_options: Mapping[str, str] | None = None,
+    absent_chunks: str = "error",
     scheduler: Any = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -45,6 +49,10 @@ def summarize(
         A path or URL for finished work. The same call resumes from it, and success deletes it.
     storage_options
         Passed to fsspec for URLs.
+    read_options
+        For text files, the `encoding` and the separator `sep`, where they are not found unaided.
+    absent_chunks
+        "fill" reads a chunk that someone else's Zarr store lacks as the fill value.
     scheduler
         A `distributed` Client, a scheduler's address, or "threads". The default is the caller's
         Client if there is one, and otherwise threads.

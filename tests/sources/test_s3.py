@@ -10,6 +10,7 @@ import xarray as xr
 
 import mtl_stream as mtl
 from mtl_stream.datasets import simulate
+from mtl_stream.sources.base import Opening
 from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import assert_same, read
 
@@ -53,10 +54,10 @@ def test_s3_gives_the_local_result(name, options, tmp_path, caplog):
         remote = mtl.summarize(url, TRUTH.formula, storage_options=options)
     assert remote.cross == pytest.approx(mtl.summarize(frame, TRUTH.formula).cross, rel=1e-9)
 
-    source = open_source(url, options)
+    source = open_source(url, Opening(storage_options=options))
     [part] = pickle.loads(pickle.dumps(source.parts({"y": "value"}, 1)))
     assert sum(len(block["y"]) for block in part()) == len(frame)
-    assert source.fingerprint() == open_source(url, options).fingerprint()
+    assert source.fingerprint() == open_source(url, Opening(storage_options=options)).fingerprint()
     assert SECRET not in caplog.text + repr(part)
 
 

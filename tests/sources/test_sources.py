@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 import mtl_stream as mtl
 from mtl_stream.datasets import simulate
+from mtl_stream.sources.base import Opening
 from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import assert_same, cells, read
 
@@ -277,7 +278,9 @@ def test_unreadable_objects_name_the_cause(data, message):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(mtl.MtlError, match=r"mtl-stream\[s3\]"):
-        open_source("s3://bucket/a.csv", {"endpoint_url": "http://127.0.0.1:1"})
+        open_source(
+            "s3://bucket/a.csv", Opening(storage_options={"endpoint_url": "http://127.0.0.1:1"})
+        )
 
 
 def test_opening_a_csv_imports_no_other_format(tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.blocks import Coded
+from mtl_stream.sources.base import Opening
 from mtl_stream.sources.opening import open_source
 
 
@@ -17,8 +18,8 @@ def _values(column):
     return np.array([*column.values, None], object)[column.codes]
 
 
-def read(data, columns=None, *, ids=(), n_parts=3, storage_options=None):
-    source = open_source(data, storage_options)
+def read(data, columns=None, *, ids=(), n_parts=3, **options):
+    source = open_source(data, Opening(**options))
     columns = list(source.table_names() if columns is None else columns)
     source.require(columns)
     roles = {name: "id" if name in ids else "value" for name in columns}
