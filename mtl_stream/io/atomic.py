@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import IO, Any
@@ -98,10 +98,17 @@ def check_destination(target: Location, kind: str = FILE, *, overwrite: bool) ->
 
 
 @contextmanager
-def atomic(target: Location, kind: str, *, overwrite: bool) -> Iterator[Location]:
+def atomic(
+    target: Location,
+    kind: str,
+    *,
+    overwrite: bool,
+    approve: Callable[[dict[str, Any]], None] | None = None,
+) -> Iterator[Location]:
     """Yield a location to write at, and move what is there to `target` on success.
 
-    A store's root attributes must include `stamp(kind)`.
+    A store's root attributes must include `stamp(kind)`. `approve` gets those of the store that is
+    about to be replaced, and may raise.
     """
     check_destination(target, kind, overwrite=overwrite)
     target = target.resolved()
@@ -119,6 +126,8 @@ def atomic(target: Location, kind: str, *, overwrite: bool) -> Iterator[Location
             if kind == FILE:
                 (os.replace if target.is_local else target.fs.mv)(staging.path, target.path)
                 return
+            if approve:
+                approve(find_store(target)[1])
             if _root_attrs(target):
                 _move_store(target, target + REPLACED)
             _move_store(staging, target)

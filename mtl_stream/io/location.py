@@ -82,6 +82,13 @@ class Location:
         """The last part of the path."""
         return self.shown.rstrip("/").rpartition("/")[2]
 
+    @property
+    def address(self) -> str:
+        """The same text however the path was spelt. It can hold a URL's query, but no password."""
+        if self.is_local:
+            return os.path.realpath(self.path)
+        return re.sub(r"(?<=://)[^/]*@", "", self.fs.unstrip_protocol(self.path))
+
     def at(self, path: str) -> "Location":
         """Return another path on the same file system."""
         shown = path if self.is_local else display(self.fs.unstrip_protocol(path))
@@ -146,13 +153,9 @@ def locate(path: PathLike | Location, storage_options: StorageOptions = None) ->
 
 def refuse_overlap(target: Location, inputs: Iterable[Location]) -> None:
     """Refuse an output that is one of the `inputs`, holds one, or lies inside one."""
-
-    def address(location: Location) -> str:
-        return f"{type(location.fs).__name__}:{location.resolved().path}/"
-
-    written = address(target)
+    written = f"{target.address}/"
     for location in inputs:
-        if (read := address(location)).startswith(written) or written.startswith(read):
+        if (read := f"{location.address}/").startswith(written) or written.startswith(read):
             raise StoreError(f"{target} overlaps the input {location}. Choose another path.")
 
 

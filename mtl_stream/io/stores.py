@@ -17,6 +17,10 @@ _CHUNK_BYTES = 8 << 20
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
+class ConflictError(StoreError):
+    """A store was updated by someone else, between our reading and our saving it."""
+
+
 def time_units(dtype: np.dtype) -> str:
     """Return the CF units of times or durations stored as their 64 bits, which xarray decodes."""
     return _TIME_UNITS[np.datetime_data(dtype)[0]] + " since 1970-01-01" * (dtype.kind == "M")
@@ -73,10 +77,29 @@ def _write_array(group: Any, name: str, variable: "xr.Variable") -> None:
     array[...] = values
 
 
-def save(target: Location, dataset: "xr.Dataset", kind: str, *, overwrite: bool = False) -> None:
-    """Write `dataset` atomically. Its attributes are JSON; indexes go through `encode_index`."""
+def save(
+    target: Location,
+    dataset: "xr.Dataset",
+    kind: str,
+    *,
+    overwrite: bool = False,
+    keeps: str | None = None,
+) -> None:
+    """Write `dataset` atomically. Its attributes are JSON; indexes go through `encode_index`.
+
+    `keeps` names an attribute that is a list. The store that is replaced may have no entry there
+    that `dataset` lacks.
+    """
+
+    def approve(replaced: dict[str, Any]) -> None:
+        if keeps and not set(replaced.get(keeps, ())) <= set(dataset.attrs[keeps]):
+            raise ConflictError(
+                f"{target} was saved again after it was read, and what was added would be lost. "
+                "Merge with it again and save that, or delete it first to replace it anyway."
+            )
+
     listing = {"variables": list(dataset.data_vars), "coordinates": " ".join(dataset.coords)}  # type: ignore[arg-type]
-    with atomic(target, kind, overwrite=overwrite) as staging:
+    with atomic(target, kind, overwrite=overwrite, approve=approve) as staging:
         attrs = dataset.attrs | listing | stamp(kind)
         group = open_group(staging, mode="w-", zarr_format=3, attributes=attrs)
         for name, variable in dataset.variables.items():

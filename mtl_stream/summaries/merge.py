@@ -110,4 +110,9 @@ def merge(
         raise DataError(
             "A site has estimates in two of the summaries, and would count twice. Keep one."
         )
-    return replace(merged, grid=unite_grids([part.grid for part in parts]), digests=digests)
+    return replace(
+        merged,
+        grid=unite_grids([part.grid for part in parts]),
+        digests=digests,
+        loaded_from=frozenset().union(*(part.loaded_from for part in parts)),
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -76,6 +76,8 @@ class Summaries(Census):
     weights: str | None = None  # the column of row weights
     log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
     digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
+    origins: tuple[str, ...] = ()  # hashes that stand for the files read; see `merge.origins`
+    loaded_from: frozenset[str] = frozenset()  # addresses of the stores merged in; never saved
 
     @property
     def nbytes(self) -> int:
@@ -155,6 +157,12 @@ class Summaries(Census):
 
         names = np.array([feature.name for feature in self.features], object)
         first, second = np.triu_indices(len(names))
+        labels = {"column": names, "left": ("pair", names[first]), "right": ("pair", names[second])}
+        variables, coords, attrs = self.contents()
+        return xr.Dataset(variables, labels | coords, attrs)
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """Return the variables, coordinates and attributes that `from_contents` needs."""
         variables = {
             "count": ("unit", self.count),
             "weight": ("unit", self.weight),
@@ -163,7 +171,6 @@ class Summaries(Census):
         }
         if self.log_weight is not None:
             variables["log_weight"] = ("unit", self.log_weight)
-        coords = {"column": names, "left": ("pair", names[first]), "right": ("pair", names[second])}
         attrs = {
             "formula": self.formula,
             "levels": levels_to_json(self.levels),
@@ -172,18 +179,25 @@ class Summaries(Census):
             "bytes_read": self.bytes_read,
             "estimates": self.estimates,
             "digests": list(self.digests),
+            "origins": list(self.origins),
         }
-        return xr.Dataset(variables, coords | encode_units(self.units, self.grid), attrs)
+        return variables, encode_units(self.units, self.grid), attrs
 
     @classmethod
     def load(cls, store: Location) -> "Summaries":
-        dataset = stores.load(store, "summaries")
+        loaded = cls.from_contents(stores.load(store, "summaries"))
+        return replace(loaded, loaded_from=frozenset([store.address]))
+
+    @classmethod
+    def from_contents(cls, dataset: Any) -> "Summaries":
+        """Return the summaries in a Dataset, or in a `Bundle`."""
         arrays = ("count", "weight", "mean", "cross", "log_weight")
         plain = ("formula", "weights", "n_dropped", "bytes_read", "estimates")
         return cls(
             **decode_units(dataset),
             levels=levels_from_json(dataset.attrs["levels"]),
             digests=tuple(dataset.attrs["digests"]),
+            origins=tuple(dataset.attrs.get("origins", ())),
             **{name: dataset.attrs[name] for name in plain},
             **{name: dataset[name].data for name in arrays if name in dataset},
         )
@@ -203,7 +217,10 @@ class Summaries(Census):
         rows are left out of the store, and their rows count there as dropped.
         """
         shared = self._without_units_under(min_unit_size).to_xarray()
-        stores.save(locate(path, storage_options), shared, "summaries", overwrite=overwrite)
+        target = locate(path, storage_options)
+        # To update a running total, we must hold all the passes that it holds by now.
+        keeps = "digests" if target.address in self.loaded_from else None
+        stores.save(target, shared, "summaries", overwrite=overwrite, keeps=keeps)
 
     def _without_units_under(self, size: int) -> "Summaries":
         kept = self.count >= size
