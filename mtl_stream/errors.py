@@ -28,6 +28,10 @@ class LimitError(MtlError):
     """The job is past a stated limit."""
 
 
+class CrowdedError(LimitError):
+    """Memory is short in a pass, and may do with fewer threads."""
+
+
 class ConvergenceWarning(UserWarning):
     """An iteration reached its cap before its tolerance."""
 

@@ -6,21 +6,24 @@ from dataclasses import fields
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from mtl_stream.errors import ModelError, MtlError, suggest
+from mtl_stream.errors import LimitError, ModelError, MtlError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record = TypeVar("Record")
 
 
 def checked(function: Function) -> Function:
-    """Answer an unknown keyword with the nearest known one, in an `MtlError`."""
+    """Raise an `MtlError` for an unknown keyword, with the nearest one, and if memory runs out."""
     known = list(inspect.signature(function).parameters)
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         for name in keywords.keys() - known:
             raise MtlError(f"{function.__name__} has no option {name!r}. {suggest(name, known)}")
-        return function(*arguments, **keywords)
+        try:
+            return function(*arguments, **keywords)
+        except MemoryError:
+            raise LimitError("Memory ran out. Use fewer terms, levels or threads.") from None
 
     return cast(Function, call)
 

@@ -36,7 +36,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MtlError, OSError) as error:
         note(f"error: {error}")
         return 1
-    except MemoryError:
-        note("error: out of memory. Use fewer terms or category levels, or fewer --threads.")
-        return 1
     return 0

@@ -46,7 +46,7 @@ def _attributes(owner: Any, names: str) -> dict[str, Any]:
 
 
 def of_summaries(summaries: Summaries) -> dict[str, Any]:
-    return _attributes(summaries, "formula n_rows n_units n_dropped bytes_read") | {
+    return _attributes(summaries, "formula n_rows n_units n_dropped dropped bytes_read") | {
         "bytes_kept": summaries.nbytes
     }
 
@@ -56,7 +56,7 @@ def of_fit(fit: Fit, *, clustered: bool = False) -> dict[str, Any]:
         **_attributes(fit, "formula family method penalty n_rows n_units n_dropped n_subgroups"),
         "sizes": fit.sizes.tolist(),
         "findings": findings(fit),
-        **_attributes(fit, "converged singular beta alpha sigma2 dispersion loglik"),
+        **_attributes(fit, "dropped converged singular beta alpha sigma2 dispersion loglik"),
         "psi": fit.psi.to_dict(),
         "clustered": clustered,
         "coefficients": fit.coef_table(clustered=clustered),

@@ -9,6 +9,7 @@ import pandas as pd
 from mtl_stream.columns.blocks import Coded, Column, decoded, missing
 from mtl_stream.columns.conversion import from_pandas
 from mtl_stream.columns.numbering import Numbering, key_type
+from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import DataError
 
 
@@ -23,7 +24,7 @@ def _comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
         return pd.Index(values.astype(str), object)
     if own.kind != "O" or other.kind == "O":
         return pd.Index(values, own)
-    text = pd.Index(values, object)
+    text = pd.Index(plain_all(values), object)
     if other.kind == "f":
         return pd.to_numeric(text, errors="coerce").astype(other)
     if other.kind == "M":
@@ -46,9 +47,9 @@ class _Ids:
         self._place_of_number = self._place_of_code = np.array([-1], np.int32)
 
     @cached_property
-    def _trimmed(self) -> tuple[pd.Index, np.ndarray]:
-        """The text keys that differ in more than outer spaces, and their places followed by -1."""
-        keys = self._keys.str.strip()
+    def _plain(self) -> tuple[pd.Index, np.ndarray]:
+        """The text keys that differ in more than spelling, and their places followed by -1."""
+        keys = pd.Index(plain_all(self._keys))
         distinct = ~keys.duplicated(keep=False)
         return keys[distinct], np.append(np.flatnonzero(distinct), -1)
 
@@ -64,9 +65,8 @@ class _Ids:
         found = self._keys.get_indexer(keys)
         kinds = {self._ids.dtype.kind, self._dtype.kind}
         if kinds == {"O"} and (found < 0).any():
-            # Text files are read without the spaces around a cell, and other formats with them.
-            trimmed, places = self._trimmed
-            found[found < 0] = places[trimmed.get_indexer(keys[found < 0].str.strip())]
+            plain, places = self._plain
+            found[found < 0] = places[plain.get_indexer(plain_all(keys[found < 0]))]
         if "O" in kinds and kinds & set("iu") and (found < 0).any():
             # 0101 is not 101, but where one side holds integers it may once have been.
             bare = keys[found < 0].str.lstrip("0")

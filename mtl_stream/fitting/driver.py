@@ -9,11 +9,13 @@ from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import ModelError
 from mtl_stream.fitting.estimate import Grouping
 from mtl_stream.fitting.given import by_unit
-from mtl_stream.fitting.options import FitOptions, check_size
+from mtl_stream.fitting.options import FitOptions, check_size, require_for_fit
 from mtl_stream.fitting.supplier import Supplier, warn_unconverged
+from mtl_stream.fusion.admm import pair_bytes
 from mtl_stream.fusion.candidates import Candidates, FusionPath
-from mtl_stream.fusion.paper import check_memory, fuse_all_pairs
+from mtl_stream.fusion.paper import fuse_all_pairs
 from mtl_stream.fusion.penalties import PENALTIES
+from mtl_stream.memory import require_memory
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import build_forms
 from mtl_stream.mixed.reml import Known
@@ -26,12 +28,14 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
     design, units = supplier.sample.design, supplier.sample.units
     q, labels = len(design.heterogeneous), None
     check_size(len(units), q, ":".join(design.units))
+    require_for_fit(len(units), q, len(design.features) + 1, options.n_subgroups or 1)
     if options.labels is not None:
         labels = pd.factorize(by_unit(options.labels, units, "labels"))[0]
     elif options.limits(len(units)).most == 1:
         labels = np.zeros(len(units), int)
     elif options.method == "paper":
-        check_memory(len(units), q)
+        what = f"method='paper' keeps every pair of the {len(units):,} units, which"
+        require_memory(pair_bytes(len(units), q), what, "Use method='refined', which does not.")
 
     evidence, known = supplier.prepare(options)
     if labels is None:

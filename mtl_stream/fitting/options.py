@@ -11,6 +11,7 @@ from mtl_stream.errors import LimitError, ModelError, MtlError
 from mtl_stream.fitting.given import check_mapping, check_psi
 from mtl_stream.fusion.candidates import Limits
 from mtl_stream.fusion.penalties import PENALTIES
+from mtl_stream.memory import require_memory
 from mtl_stream.mixture.refined import MOST_SUBGROUPS
 from mtl_stream.options import check_choice
 from mtl_stream.summaries.summaries import Summaries
@@ -109,3 +110,11 @@ def check_size(n_units: int, q: int, unit: str) -> None:
             f"The bar holds {q} heterogeneous columns, and the limit is {MAX_HETEROGENEOUS}. "
             "Move terms out of it; a category gives a column for each level."
         )
+
+
+def require_for_fit(n_units: int, q: int, k: int, n_subgroups: int) -> None:
+    """Refuse a fit of k columns whose peak would not fit in memory."""
+    # The forms and their weighted copies; each unit's weights on its subgroup; its memberships.
+    needed = 8 * n_units * (4 * q * k + 3 * k + 5 * q * q + 8 * q + 5 * n_subgroups)
+    what = f"A fit of {n_units:,} units with {k} columns, {q} of them heterogeneous,"
+    require_memory(needed, what, "Move terms out of the bar, or use fewer terms or units.")

@@ -12,6 +12,7 @@ from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.formula.design import Design
 from mtl_stream.fusion.candidates import Candidates
+from mtl_stream.memory import require_memory
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import ConfoundedError
@@ -44,6 +45,11 @@ def settle(evidence: Evidence, known: Known, grouping: Grouping) -> Settled:
     elif grouping.n_subgroups == 1:
         grouping = np.zeros(forms.n_units, int)
     else:
+        require_memory(
+            40 * grouping.n_subgroups * forms.n_units,
+            "Each unit's membership",
+            "Lower max_subgroups.",
+        )
         grouping, converged = polish(forms, known, grouping)
         unconverged = "" if converged else "The mixture of subgroups"
     try:

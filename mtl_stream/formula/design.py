@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from mtl_stream.columns.blocks import Block
+from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, ModelError, suggest
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
@@ -91,7 +92,7 @@ class Design:
     def refuse_unseen(self, found: Mapping[Node, Iterable[str]]) -> None:
         """Refuse a level among `found` that is not one of the design's."""
         for factor, known in self.levels.items():
-            if unseen := sorted(set(found.get(factor, ())) - set(known)):
+            if unseen := sorted(set(respelt(found.get(factor, ()), known)) - set(known)):
                 raise DataError(
                     f"{factor.name} has the category {unseen[0]!r}, which the model has not seen. "
                     f"{suggest(unseen[0], known)} Otherwise leave those rows out, or refit."

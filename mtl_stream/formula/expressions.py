@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.blocks import Block, Coded, Column, decoded, in_use, length, missing, take
+from mtl_stream.columns.spelling import plain, plain_all
 from mtl_stream.errors import DataError, FormulaError, suggest
 from mtl_stream.formula.syntax import Node, parse
 
@@ -165,7 +166,9 @@ def _compare(op: str, left: Any, right: Any, node: Node) -> Any:
     kinds = {np.asarray(side).dtype.kind for side in sides}
     if "M" in kinds or any(isinstance(side, str) and _DATE.fullmatch(side) for side in sides):
         sides = [_dates(side, node).values for side in sides]
-    elif not kinds <= set("OUT"):
+    elif kinds <= set("OUT"):
+        sides = [plain(side) if isinstance(side, str) else plain_all(side) for side in sides]
+    else:
         sides = [_exact_numbers(side, node) for side in sides]
     return _unless(absent, _COMPARE[op](*sides))
 
@@ -182,7 +185,7 @@ def _member(value: Any, options: list[Any], node: Node) -> Any:
         return _by_level(value, lambda levels: _member(levels, options, node))
     alike = {"i": int, "O": str}.get(np.asarray(value).dtype.kind)
     if all(type(option) is alike and not _DATE.fullmatch(str(option)) for option in options):
-        return pd.Index(np.atleast_1d(value)).isin(options)
+        return pd.Index(plain_all(np.atleast_1d(value))).isin(plain_all(options))
     found = np.zeros(np.shape(value), bool)
     for option in options:
         found |= _compare("==", value, option, node) == 1
@@ -274,12 +277,12 @@ def evaluate_numbers(tree: Node, block: Block) -> np.ndarray:
     return numbers(evaluate(tree, block), tree)
 
 
-def select(where: Node, block: Block) -> tuple[Block, int]:
-    """Return the rows that pass a filter, and how many a missing value left undecided."""
+def select(where: Node, block: Block) -> tuple[Block, np.ndarray]:
+    """Return the rows that pass a filter, and the places of those that it cannot decide."""
     verdict = evaluate_numbers(where, block)
-    passed, undecided = verdict, 0
+    passed, undecided = verdict, np.empty(0, int)
     if verdict.dtype != bool:
-        passed, undecided = verdict == 1, int(np.count_nonzero(missing(verdict)))
-        if np.count_nonzero(verdict) != np.count_nonzero(passed) + undecided:
+        passed, undecided = verdict == 1, np.flatnonzero(missing(verdict))
+        if np.count_nonzero(verdict) != np.count_nonzero(passed) + len(undecided):
             raise FormulaError(f"The filter {where.text!r} is not true or false. Add a comparison.")
     return (block if passed.all() else take(block, passed)), undecided

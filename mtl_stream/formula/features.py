@@ -1,7 +1,7 @@
 """The columns that terms expand to, and their values in a block of rows."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -11,6 +11,7 @@ import numpy as np
 
 from mtl_stream.columns.blocks import Block, Coded, Column, length, missing
 from mtl_stream.columns.numbering import Numbering, key_type
+from mtl_stream.columns.spelling import plain, respelt
 from mtl_stream.errors import DataError, LimitError
 from mtl_stream.formula.expressions import evaluate, numbers, operate
 from mtl_stream.formula.syntax import Node
@@ -53,6 +54,16 @@ def expand(terms: Iterable[Term], levels: Levels) -> list[Feature]:
     return features
 
 
+def keys_as(features: Iterable[Feature], found: Levels, known: Levels) -> list[frozenset[Any]]:
+    """Return the keys of `features`, which have the levels `found`, as `known` spells those."""
+    spelling = {
+        (factor, old): (factor, new)
+        for factor, labels in found.items()
+        for old, new in zip(labels, respelt(labels, known.get(factor, ())), strict=True)
+    }
+    return [frozenset(spelling.get(part, part) for part in each.parts) for each in features]  # type: ignore[arg-type]
+
+
 def label(value: Any) -> str:
     """Spell a level so that 96, 96.0 and '96' from different formats are one level."""
     if isinstance(value, np.datetime64):
@@ -64,7 +75,7 @@ def label(value: Any) -> str:
 
 def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
     """Sort distinct labels: by value if all spell numbers, and as text otherwise."""
-    ordered = sorted(set(labels))
+    ordered = sorted(set(labels), key=lambda text: (plain(text), text))
     if (n_levels := len(ordered)) > MAX_LEVELS:
         raise LimitError(
             f"{factor.name} is a category with {n_levels:,} or more levels, and the limit is "
@@ -91,11 +102,9 @@ def _as_numbers(factor: Node, column: Column, ids: set[str]) -> np.ndarray | Non
 
 
 class Factors:
-    """The factors of a formula on one block. Unless `categories` is given, the data decide."""
+    """The factors of a formula on one block. Without `categories`, the data decide which are."""
 
-    def __init__(
-        self, formula: Formula, block: Block, categories: Collection[Node] | None = None
-    ) -> None:
+    def __init__(self, formula: Formula, block: Block, categories: Levels | None = None) -> None:
         self.n_rows = length(block)
         self.numeric: dict[Node, np.ndarray] = {}
         self.codes: dict[Node, np.ndarray] = {}  # (rows,) places among `labels`; -1 is missing
@@ -109,10 +118,20 @@ class Factors:
                 values = None if factor in categories else numbers(column, factor)
             if values is None:
                 numbering = Numbering(key_type(column))
-                self.codes[factor] = numbering.assign(column)
-                self.labels[factor] = [label(value) for value in numbering.values()]
+                codes, labels = numbering.assign(column), list(map(label, numbering.values()))
+                labels = labels if categories is None else respelt(labels, categories[factor])
+                self.labels[factor] = distinct = list(dict.fromkeys(labels))
+                if len(distinct) < len(labels):
+                    codes = np.array([*map(distinct.index, labels), -1], np.int32)[codes]
+                self.codes[factor] = codes
             else:
                 self.numeric[factor] = values
+
+    def width(self, terms: Iterable[Term]) -> int:
+        """Return the number of columns that `terms` make of this block."""
+        return sum(
+            math.prod(len(self.labels[f]) for f in term if f in self.labels) for term in terms
+        )
 
     def outside(self, levels: Levels) -> np.ndarray | np.bool_:
         """Return which rows lack a category, or have one that is not among `levels`."""

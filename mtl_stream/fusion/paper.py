@@ -4,26 +4,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import psutil
 
-from mtl_stream.errors import LimitError
-from mtl_stream.fusion.admm import Fusion, Problem, Solver, pair_bytes
+from mtl_stream.fusion.admm import Fusion, Problem, Solver
 from mtl_stream.fusion.candidates import Candidates, FusionPath, Limits
 from mtl_stream.fusion.penalties import Penalty
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import ConfoundedError, indicator
 from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
-
-
-def check_memory(n_units: int, q: int) -> None:
-    needed, free = pair_bytes(n_units, q), psutil.virtual_memory().available
-    if needed > free:
-        raise LimitError(
-            f"method='paper' keeps every pair of the {n_units:,} units, which needs "
-            f"{needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Use method='refined', "
-            "which does not."
-        )
 
 
 def unit_problem(forms: Forms, basis: Basis, pooled: MixedFit) -> Problem:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from mtl_stream.columns.blocks import Block, as_coded, decoded, in_use
 from mtl_stream.columns.matching import UnitFinder
+from mtl_stream.columns.spelling import plain, unify
 from mtl_stream.errors import DataError
 from mtl_stream.families import BINOMIAL
 from mtl_stream.formula.design import Design
@@ -147,7 +148,7 @@ def _levels(model: RowModel, blocks: Iterator[Block]) -> list[str]:
     for block in reader.filtered(blocks):
         column = as_coded(evaluate(reader.formula.response, block))
         found |= set(map(label, column.values[in_use(column)]))
-        if len(found) > 2:
+        if len(set(map(plain, found))) > 2:
             break
     return list(found)
 
@@ -169,7 +170,8 @@ class Passes:
         if sums := self._run(_read_numbers, _add, _Job(adjustments)):
             self.has_proportions = sums.proportions
             return sums.summaries
-        levels = sorted(set(self._run(_levels, joined)), key=str.casefold)
+        found = unify(pd.Index(self._run(_levels, joined)).unique())
+        levels = sorted(set(found), key=lambda text: plain(text).casefold())
         if len(levels) != 2:
             name = parse_formula(self.model.request.formula).response.text
             raise DataError(

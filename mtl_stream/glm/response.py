@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from mtl_stream.columns.blocks import Block, Coded
+from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError
 from mtl_stream.families import BINOMIAL, GAUSSIAN, POISSON
 from mtl_stream.formula.expressions import evaluate, evaluate_numbers, numbers
@@ -33,7 +34,8 @@ class ResponseReader(RowReader):
         column = evaluate(node, block)
         if outcomes and isinstance(column, Coded):
             codes = {outcomes[0]: 0.0, outcomes[1]: 1.0}
-            y = np.array([*(codes.get(label(v), -1) for v in column.values), np.nan])[column.codes]
+            labels = respelt(map(label, column.values), outcomes)
+            y = np.array([*(codes.get(each, -1) for each in labels), np.nan])[column.codes]
             if (y < 0).any():
                 strange = column.values[column.codes[np.argmax(y < 0)]]
                 raise DataError(

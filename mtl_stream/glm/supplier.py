@@ -95,7 +95,7 @@ class GlmSupplier(Supplier):
         )
         self._passes, self._first = passes, (first := passes.first())
         if not first.n_units:
-            raise request.no_rows(first.n_dropped)
+            raise request.no_rows(first.losses)
         codes = codes[
             np.zeros(first.n_units, int) if units is None else find_units(units, first.units)
         ]

@@ -16,7 +16,7 @@ from typing import IO, Any
 from mtl_stream.errors import StoreError
 from mtl_stream.io.location import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "file"  # the kind of a destination that is no store
 MARKER = "zarr.json"  # the root's metadata: a folder without it is not a store
 REPLACED = ".mtl-replaced"

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -47,19 +46,3 @@ def decode_index(dataset: Any, dim: str) -> pd.Index:
             level = level.tz_localize("UTC").tz_convert(zone)
         levels.append(level)
     return pd.MultiIndex.from_arrays(levels) if several else levels[0]
-
-
-def encode_units(units: pd.Index, grid: Mapping[str, np.ndarray] | None) -> dict[str, Any]:
-    """Return the coordinate `unit`, and the axes of a grid of units as `grid0`, `grid1` ..."""
-    coords = encode_index(units, "unit")
-    for place, (dim, axis) in enumerate((grid or {}).items()):
-        coords |= encode_index(pd.Index(axis, name=dim), f"grid{place}")
-    return coords
-
-
-def decode_units(dataset: Any) -> dict[str, Any]:
-    """Return the `units` and the `grid` that `encode_units` put in `dataset`."""
-    n_axes = sum(bool(re.fullmatch(r"grid\d+", str(name))) for name in dataset.variables)
-    axes = [decode_index(dataset, f"grid{place}") for place in range(n_axes)]
-    grid = {axis.name: np.asarray(axis) for axis in axes}
-    return {"units": decode_index(dataset, "unit"), "grid": grid or None}

@@ -9,31 +9,29 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-import psutil
 
 from mtl_stream.columns.blocks import Block, copied
 from mtl_stream.columns.numbering import UnitNumbering, key_type
-from mtl_stream.errors import LimitError
+from mtl_stream.columns.uniting import unite
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import Levels
 from mtl_stream.formula.terms import parse_formula
+from mtl_stream.memory import require_memory
 from mtl_stream.sources.base import Source
 from mtl_stream.streaming.passes import Pass, joined
 from mtl_stream.streaming.rows import Request, RowReader, Rows, unusable_value, unusable_weights
-from mtl_stream.summaries.combine import unite, unite_levels
+from mtl_stream.summaries.census import Losses, add_losses
+from mtl_stream.summaries.combine import unite_levels
 
-# Room for the temporary copies of a piece, and for the rest of the machine.
-_SPARE_BYTES = 300_000_000
+_PIECE_BYTES = 100_000_000  # a piece's values and their temporary copies, at the most
 
 
-def require_memory(needed: float, what: str) -> None:
-    free = psutil.virtual_memory().available
-    if needed + _SPARE_BYTES > free:
-        raise LimitError(
-            f"The full-data method holds every row in memory. For {what} it needs "
-            f"{(needed + _SPARE_BYTES) / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Compare "
-            "on some of the rows (where), or use fit, which needs no such room."
-        )
+def require_room(needed: float, what: str) -> None:
+    require_memory(
+        needed,
+        f"The full-data method holds every row in memory. For {what} it",
+        "Compare on some of the rows (where), or use fit, which needs no such room.",
+    )
 
 
 def check_source(source: Source, request: Request) -> None:
@@ -41,7 +39,7 @@ def check_source(source: Source, request: Request) -> None:
     if source.n_rows and request.where is None:
         terms = [term for term in parse_formula(request.formula).terms if term]
         n_columns = len(terms) + 1 + (request.weights is not None)
-        require_memory(source.n_rows * (8 * n_columns + 4), f"{source.n_rows:,} rows")
+        require_room(source.n_rows * (8 * n_columns + 4), f"{source.n_rows:,} rows")
 
 
 @dataclass
@@ -82,12 +80,12 @@ def _values(design: Design, rows: Rows) -> np.ndarray:
     return values
 
 
-def _read(request: Request, blocks: Iterator[Block]) -> list[tuple[list[_Stretch], int]]:
+def _read(request: Request, blocks: Iterator[Block]) -> list[tuple[list[_Stretch], Losses]]:
     reader, stretches = RowReader(request), list[_Stretch]()
     for dtypes, run in groupby(reader.usable(blocks), lambda rows: [*map(key_type, rows.ids)]):
         stretches.append(stretch := _Stretch(UnitNumbering(reader.formula.units, dtypes)))
         for rows in run:
-            require_memory(0, "further rows")
+            require_room(_PIECE_BYTES, "further rows")
             unit = stretch.numbering.assign(rows.ids)
             stretch.levels.append(rows.factors.labels)
             stretch.pieces.append(
@@ -95,7 +93,7 @@ def _read(request: Request, blocks: Iterator[Block]) -> list[tuple[list[_Stretch
                 if rows.factors.labels
                 else Piece(unit, _values(Design(request.formula, {}, request.weights), rows))
             )
-    return [(stretches, reader.n_dropped)]
+    return [(stretches, reader.losses())]
 
 
 def _is_sorted(unit: np.ndarray) -> bool:
@@ -105,7 +103,7 @@ def _is_sorted(unit: np.ndarray) -> bool:
 def _sort(design: Design, piece: Piece, places: np.ndarray) -> None:
     """Give the rows of `piece` the final numbers of their units, and put them in that order."""
     if piece.waiting is not None:
-        require_memory(16 * len(piece.unit) * len(design.features), "the categories' columns")
+        require_room(16 * len(piece.unit) * len(design.features), "the categories' columns")
         reader = RowReader(Request(design.formula, design.weights), design.levels)
         piece.values, piece.waiting = _values(design, reader.evaluate(piece.waiting)), None
     piece.unit[:] = places[piece.unit]
@@ -123,7 +121,7 @@ class Table:
     units: pd.Index  # (M,) sorted ids
     pieces: list[Piece]  # each sorted by unit
     count: np.ndarray  # (M,) rows of each unit
-    n_dropped: int
+    losses: Losses
 
     def batches(self, n_rows: int) -> list[Batch]:
         """Cut the units into runs of about `n_rows` rows, and say where each run's rows are."""
@@ -149,9 +147,9 @@ def load_rows(rows: Pass, request: Request, pool: Executor) -> Table:
     check_source(rows.source, request)
     reads = rows.run(partial(_read, request), joined)
     stretches = [stretch for own, _ in reads for stretch in own]
-    n_dropped = sum(dropped for _, dropped in reads)
+    losses = [each for _, each in reads]
     if not stretches:
-        raise request.no_rows(n_dropped)
+        raise request.no_rows(add_losses(losses))
 
     levels = unite_levels(request.formula, [each for s in stretches for each in s.levels])
     design = Design(request.formula, levels, request.weights)
@@ -162,4 +160,4 @@ def load_rows(rows: Pass, request: Request, pool: Executor) -> Table:
     count = np.zeros(len(units), np.int64)
     for piece in pieces:
         count[piece.unit[0] : piece.unit[-1] + 1] += np.bincount(piece.unit - piece.unit[0])
-    return Table(design, units, pieces, count, n_dropped)
+    return Table(design, units, pieces, count, add_losses(losses, units))

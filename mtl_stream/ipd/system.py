@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from mtl_stream.errors import DataError
-from mtl_stream.ipd.rows import Batch, Piece, Spans, Table, gather, require_memory
+from mtl_stream.ipd.rows import Batch, Piece, Spans, Table, gather, require_room
 from mtl_stream.mixed.basis import Basis, whitening
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
@@ -110,7 +110,7 @@ def form_evidence(table: Table, pool: Executor, threads: int) -> Evidence:
     names = [*design.heterogeneous, *design.common, design.response]
     q, k, n_units = len(design.heterogeneous), len(names), len(table.units)
     largest = int(np.sort(table.count)[-threads:].sum())
-    require_memory(8 * k * (3 * largest + k * n_units), "factoring the units")
+    require_room(8 * k * (3 * largest + k * n_units), "factoring the units")
 
     source = _Columns(table, pool)
     rows, residuals = np.zeros((n_units, q, k)), np.zeros((n_units, k - q, k - q))

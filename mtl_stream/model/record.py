@@ -12,7 +12,8 @@ from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.mixed.gls import dense
 from mtl_stream.model.solution import Solution
 from mtl_stream.options import pick
-from mtl_stream.summaries.summaries import Census, Summaries
+from mtl_stream.summaries.census import Census
+from mtl_stream.summaries.summaries import Summaries
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -8,13 +8,13 @@ import numpy as np
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.io import stores
-from mtl_stream.io.indexes import decode_units, encode_units
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.model.record import Model
 from mtl_stream.model.solution import Population, Solution, Units
 from mtl_stream.options import checked
+from mtl_stream.summaries.census import decode_census
 
 # Each stored name: where the `Model` holds it, and then its dimensions if it is an array.
 _SCHEMA = {
@@ -65,7 +65,6 @@ _SCHEMA = {
     "fit_dispersion": "dispersion",
     "fit_estimates": "estimates",
     "fit_n_passes": "n_passes",
-    "fit_n_dropped": "n_dropped",
     "fit_bytes_read": "bytes_read",
     "fit_bytes_kept": "bytes_kept",
     "fit_stages": "stages",
@@ -97,7 +96,8 @@ def save(
             arrays[name] = dims, value
         else:
             attrs[name] = value
-    dataset = xr.Dataset(arrays, encode_units(fit.units, fit.grid), attrs)
+    census, dropped = fit.encode()
+    dataset = xr.Dataset(arrays, census, attrs | dropped | {"fit_n_dropped": fit.n_dropped})
     stores.save(locate(path, storage_options), dataset, "fit", overwrite=overwrite)
 
 
@@ -110,4 +110,4 @@ def load(store: Location) -> Model:
         fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
     given = dataset.attrs["design"]
     design = Design(given["formula"], levels_from_json(given["levels"]), given["weights"])
-    return Model(design=design, **decode_units(dataset), **fields)
+    return Model(design=design, **decode_census(dataset, dataset.attrs["fit_n_dropped"]), **fields)

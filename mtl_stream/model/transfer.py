@@ -8,12 +8,13 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from mtl_stream.columns.matching import find_units
+from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError, suggest
 from mtl_stream.mixed.forms import Forms, build_forms
 from mtl_stream.mixed.gls import dense
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
-from mtl_stream.summaries.combine import unite
+from mtl_stream.summaries.census import add_losses
 from mtl_stream.summaries.merge import unite_grids
 from mtl_stream.summaries.summaries import Summaries
 
@@ -37,7 +38,7 @@ def add_units(fit: Model, sample: Sample, new: Units) -> Model:
         solution=replace(fit.solution, units=Units(**joined)),
         units=units[np.concatenate(places)],
         grid=unite_grids([fit.grid, sample.grid]),
-        n_dropped=fit.n_dropped + sample.n_dropped,
+        losses=add_losses([fit.losses, sample.losses], units),
         count=np.append(fit.count, sample.count),
         unit_family=None if fit.unit_family is None else np.r_[fit.unit_family, sample.unit_family],
     )

@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 import pandas as pd
 
+from mtl_stream.columns.spelling import differing_in_case
 from mtl_stream.model.inference import coef_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
@@ -14,6 +15,7 @@ from mtl_stream.options import checked
 _DISTINCT = 5.0
 # A difference in BIC under this is not counted as very strong evidence (Kass and Raftery, 1995).
 _CLOSE_CALL = 10.0
+_NAMED = 5  # units in a sentence
 
 
 class Summary(str):
@@ -83,6 +85,7 @@ def findings(fit: Model) -> list[str]:
             "Units scatter around their subgroup with heavy tails "
             f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
         )
+    notes += _about_the_rows(fit)
     if fit.outcomes:
         notes.append(f"The model is for the chance that the response is {fit.outcomes[1]!r}.")
     for family, dispersion in fit.dispersion.items():
@@ -98,6 +101,28 @@ def findings(fit: Model) -> list[str]:
         )
     if not fit.converged:
         notes.append("THE FIT DID NOT CONVERGE, so the estimates may be off.")
+    return notes
+
+
+def some(units: pd.Index) -> str:
+    """Name the first few of `units`."""
+    return ", ".join(map(repr, units[:_NAMED].tolist())) + ", ..." * (len(units) > _NAMED)
+
+
+def _about_the_rows(fit: Model) -> list[str]:
+    notes = []
+    if fit.losses.counts:
+        notes.append(f"{fit.n_dropped:,} rows were dropped: {fit.losses.causes()}.")
+    if len(lost := fit.lost_units):
+        notes.append(f"{len(lost):,} units lost every row, and are not in the fit: {some(lost)}.")
+    texts = {name: fit.units.unique(name) for name in fit.units.names}
+    texts |= {factor.name: pd.Index(labels) for factor, labels in fit.design.levels.items()}
+    for name, values in texts.items():
+        if pair := differing_in_case(values):
+            notes.append(
+                f"{name} holds both {pair[0]!r} and {pair[1]!r}, which count as different. If "
+                "they are one, spell them alike."
+            )
     return notes
 
 

@@ -13,13 +13,10 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.streaming.rows import Request, RowReader, Rows
 from mtl_stream.streaming.sums import Sums
 from mtl_stream.summaries.combine import combine
-from mtl_stream.summaries.summaries import Summaries, memory_budget, stored_features, too_many_units
+from mtl_stream.summaries.summaries import Summaries, require_for_units, stored_features
 
 MAX_FRACTIONAL_IDS = 50_000
-
-
-class CrowdedError(LimitError):
-    """The units fit in memory, but not once for each of this many threads."""
+_ID_BYTES = (80, 250)  # to number and keep an id that is a number, and one that is text
 
 
 class _Stretch:
@@ -30,6 +27,7 @@ class _Stretch:
         self.features = stored_features(request.formula, levels)
         self.units = UnitNumbering(parse_formula(request.formula).units, dtypes)
         self.sums = Sums([feature.name for feature in self.features], request.weights)
+        self.checked = 0  # memory is known to do for this many units
 
     def finish(self) -> Summaries:
         kept, arrays = self.sums.finish()
@@ -48,7 +46,6 @@ class Accumulator:
     def __init__(self, request: Request, concurrent: int = 1) -> None:
         self._request, self._concurrent = request, concurrent
         self._formula = parse_formula(request.formula)
-        self._budget = memory_budget()
         self._stretch: _Stretch | None = None
         self._earlier: list[Summaries] = []
 
@@ -57,15 +54,15 @@ class Accumulator:
         self._close()
         no_ids = [np.dtype(np.int64)] * len(self._formula.units)
         result = self._earlier[0] if self._earlier else _Stretch(self._request, {}, no_ids).finish()
-        return replace(result, n_dropped=reader.n_dropped, bytes_read=reader.bytes_read)
+        return replace(result, losses=reader.losses(result.units), bytes_read=reader.bytes_read)
 
     def _close(self) -> None:
         if self._stretch is not None:
             parts = [*self._earlier, self._stretch.finish()]
             self._earlier, self._stretch = [combine(parts)] if self._earlier else parts, None
 
-    def add(self, rows: Rows) -> int:
-        """Add the usable ones of `rows`, and return their number."""
+    def add(self, rows: Rows) -> np.ndarray:
+        """Add the usable ones of `rows`, and return the places of the others."""
         factors, ids = rows.factors, rows.ids
         stretch, dtypes = self._stretch, [key_type(column) for column in ids]
         known = stretch.levels if stretch else {}
@@ -77,7 +74,7 @@ class Accumulator:
         ):
             # Only rows that are kept may bring a new level.
             if not (usable := rows.usable()).any():
-                return 0
+                return np.arange(len(usable))
             levels = {
                 node: sort_levels(node, [*known.get(node, ()), *factors.present(node, usable)])
                 for node in factors.labels
@@ -91,7 +88,8 @@ class Accumulator:
         if (unknown := factors.outside(stretch.levels)).any():
             units[unknown] = -1
         columns = [*map(factors.column, stretch.features[:-1]), rows.net_response()]
-        return stretch.sums.add(units, stretch.units.size, columns, rows.weights)
+        added = stretch.sums.add(units, stretch.units.size, columns, rows.weights)
+        return np.flatnonzero(units < 0) if added < len(units) else units[:0]
 
     def _check_units(self, stretch: _Stretch) -> None:
         n_units, names = stretch.units.size, self._formula.units
@@ -104,17 +102,19 @@ class Accumulator:
                 f"The unit {names[0]!r} has more than {MAX_FRACTIONAL_IDS:,} different fractional "
                 "values, so it is a measurement and not an id. Put the id after the bar."
             )
-        needed = n_units * stretch.sums.unit_bytes
-        if needed * self._concurrent > self._budget:
-            error = too_many_units(names, n_units, len(stretch.features))
-            raise error if needed > self._budget else CrowdedError(*error.args)
+        if n_units > stretch.checked:
+            ahead = n_units + n_units // 8  # so that few blocks need to ask
+            size = stretch.sums.unit_bytes + sum(_ID_BYTES[d.kind == "O"] for d in stretch.dtypes)
+            needed = (ahead - stretch.sums.n_units) * size * self._concurrent
+            require_for_units(needed, names, n_units, len(stretch.features))
+            stretch.checked = ahead
 
 
 def accumulate(request: Request, concurrent: int, blocks: Iterable[Block]) -> Summaries:
     """Return the summaries of `blocks`, for `combine` to add up."""
     reader, accumulator = RowReader(request), Accumulator(request, concurrent)
-    for rows in map(reader.evaluate, reader.filtered(blocks)):
+    for rows in reader.read(blocks):
         # The kernel passes over unusable rows itself, which saves copying the others.
-        if accumulator.add(rows) < len(rows.y):
-            reader.drop(rows)
+        if len(places := accumulator.add(rows)):
+            reader.drop(rows, places)
     return accumulator.finish(reader)

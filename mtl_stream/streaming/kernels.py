@@ -83,7 +83,7 @@ def _fetch(address: int, kind: int, start: int, n: int, line: np.ndarray) -> boo
 def _screen(
     tile: np.ndarray, d: int, units: np.ndarray, root: np.ndarray, probe: np.ndarray
 ) -> int:
-    """Blank the rows to drop. Return the line of a value that cannot be used, or -1.
+    """Blank the rows to drop, and their unit. Return the line of an unusable value, or -1.
 
     `root` holds the weights, and counts as line 0. `probe` is NaN where a value is not finite.
     """
@@ -102,7 +102,7 @@ def _screen(
                     tile[j, row] = 0.0
                 if not dropped:
                     return culprit
-                root[row] = 0.0
+                root[row], units[row] = 0.0, -1
     return -1
 
 
@@ -226,7 +226,7 @@ def add_rows(
     """Add a block. Return the rows added, and the place of a column with an unusable value or -1.
 
     addresses, kinds: (d,) of the weights (address 0 for none) and then the columns
-    units: (rows,) the record of each row, or -1 to drop it
+    units: (rows,) the record of each row, or -1 to drop it; a row that is dropped here gets -1
     records: (M, record_length(d)); count, log_weight: (M,)
     scratch: (2 padded(d) + 3, LINE), zero at first
     """

@@ -72,6 +72,9 @@ def add_regrouped(
                 _permute(carray(old, n, np.uint8), order, carray(new, n, np.uint8))
         rows, culprit = add_rows(moved, kinds, grouped, records, count, log_weight, scratch)
         added += rows
+        for row in range(n if rows < n else 0):
+            if grouped[row] < 0:
+                ids[order[row]] = -1
         if culprit >= 0:
             return added, culprit
     return added, -1

@@ -1,11 +1,14 @@
 """The one reader of usable rows: it filters blocks, evaluates them and counts what it drops."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
-from mtl_stream.columns.blocks import Block, Coded, Column, Role, length, take
+from mtl_stream.columns.blocks import Block, Coded, Column, Role, length, missing, take
+from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.errors import DataError
 from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import (
@@ -15,10 +18,12 @@ from mtl_stream.formula.expressions import (
     select,
     spelled_columns,
 )
-from mtl_stream.formula.features import Factors
+from mtl_stream.formula.features import Factors, Levels
 from mtl_stream.formula.syntax import Node
 from mtl_stream.formula.terms import parse_formula
+from mtl_stream.summaries.census import MISSING, NO_WEIGHT, Losses, add_losses
 
+_MOST_VALUES = 1 << 24  # of the design's columns at once, which bounds a task's temporary memory
 _REMEDY = "Make it missing, or leave those rows out with a row filter (where)."
 
 
@@ -50,11 +55,11 @@ class Request:
         ]
         return {n: "id" if n in ids else "response" if n in outcome else "value" for n in names}
 
-    def no_rows(self, n_dropped: int) -> DataError:
-        if n_dropped:
+    def no_rows(self, losses: Losses) -> DataError:
+        if losses.n_rows:
             return DataError(
-                f"There are no rows to use: all {n_dropped:,} have a missing value or zero weight. "
-                f"Look for an empty column among {', '.join(self.roles())}."
+                f"There are no rows to use: all {losses.n_rows:,} have a missing value or zero "
+                f"weight ({losses.causes()})."
             )
         if self.where:
             return DataError(f"There are no rows to use: none passes the filter {self.where!r}.")
@@ -84,13 +89,15 @@ class Rows:
 
 
 class RowReader:
-    """Reads the blocks of one task. Unless `categories` names them, the data decide which are."""
+    """Reads the blocks of one task. Without `categories`, the data decide which factors are."""
 
-    def __init__(self, request: Request, categories: Collection[Node] | None = None) -> None:
+    def __init__(self, request: Request, categories: Levels | None = None) -> None:
         self.request, self.formula = request, parse_formula(request.formula)
         self._where = None if request.where is None else parse_filter(request.where)
         self._categories = categories
-        self.n_dropped = self.bytes_read = 0
+        self.bytes_read = self._n_dropped = 0
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._losers: dict[tuple[np.dtype, ...], UnitNumbering] = {}  # by the types of their ids
 
     def response(self, block: Block) -> np.ndarray:
         return evaluate_numbers(self.formula.response, block)
@@ -109,19 +116,53 @@ class RowReader:
             for column in block.values():
                 self.bytes_read += (column.codes if isinstance(column, Coded) else column).nbytes
             if self._where is not None:
-                block, undecided = select(self._where, block)
-                self.n_dropped += undecided
+                whole, (block, undecided) = block, select(self._where, block)
+                if len(undecided):
+                    self._count(whole, undecided, self._where.columns())
             if length(block):
                 yield block
 
-    def drop(self, rows: Rows) -> np.ndarray:
-        """Count the rows that cannot be used, and return which can."""
-        usable = rows.usable()
-        self.n_dropped += len(usable) - int(np.count_nonzero(usable))
-        return usable
+    def read(self, blocks: Iterable[Block]) -> Iterator[Rows]:
+        """Yield the rows that pass the filter, usable or not."""
+        for rows in map(self.evaluate, self.filtered(blocks)):
+            step = _MOST_VALUES // (1 + rows.factors.width(self.formula.terms))
+            for start in range(0, n_rows := len(rows.y), step):
+                piece = slice(start, start + step)
+                yield rows if n_rows <= step else self.evaluate(take(rows.block, piece))
 
     def usable(self, blocks: Iterable[Block]) -> Iterator[Rows]:
         """Yield the rows that pass the filter and can be used."""
-        for rows in map(self.evaluate, self.filtered(blocks)):
-            if (usable := self.drop(rows)).any():
-                yield rows if usable.all() else self.evaluate(take(rows.block, usable))
+        for rows in self.read(blocks):
+            if (usable := rows.usable()).all():
+                yield rows
+                continue
+            self.drop(rows, np.flatnonzero(~usable))
+            if usable.any():
+                yield self.evaluate(take(rows.block, usable))
+
+    def drop(self, rows: Rows, places: np.ndarray) -> None:
+        """Count the rows at `places`, which cannot be used."""
+        formula, weights = self.formula, self.request.weights
+        # A column that only `is.na` asks about is never the cause.
+        terms = [each for each in formula.factors if not each.calls("is.na", "isna")]
+        nodes = [formula.response, formula.failures, *terms, *formula.offsets]
+        names = [name for node in nodes if node for name in node.columns()]
+        self._count(rows.block, places, [*names, *formula.units, *[weights or ""] * bool(weights)])
+        if rows.weights is not None and (n := int(np.count_nonzero(rows.weights[places] == 0))):
+            self._counts[weights or formula.response.name, NO_WEIGHT] += n
+
+    def _count(self, block: Block, places: np.ndarray, suspects: list[str]) -> None:
+        self._n_dropped += len(places)
+        lost = take({name: block[name] for name in (*suspects, *self.formula.units)}, places)
+        for name in dict.fromkeys(suspects):
+            if n := int(np.count_nonzero(missing(lost[name]))):
+                self._counts[name, MISSING] += n
+        ids = [lost[name] for name in self.formula.units]
+        if (dtypes := tuple(map(key_type, ids))) not in self._losers:
+            self._losers[dtypes] = UnitNumbering(self.formula.units, dtypes)
+        self._losers[dtypes].assign(ids)
+
+    def losses(self, kept: pd.Index | None = None) -> Losses:
+        """Return what was dropped. Any unit that lost a row counts as lost, unless it is `kept`."""
+        units = [Losses(units=each.index()) for each in self._losers.values()]
+        return add_losses([Losses(self._n_dropped, self._counts), *units], kept)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mtl_stream.errors import FormulaError
+from mtl_stream.errors import CrowdedError, FormulaError
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.options import checked, pick
-from mtl_stream.streaming.accumulate import CrowdedError, accumulate
+from mtl_stream.streaming.accumulate import accumulate
 from mtl_stream.streaming.checkpoint import Checkpoint
 from mtl_stream.streaming.passes import Progress, Reading, open_pass
 from mtl_stream.summaries.combine import combine
@@ -82,9 +82,11 @@ def summarize_rows(data: Any, formula: str, reading: Reading) -> Summaries:
                 result = rows.run(partial(accumulate, request, concurrent), combine, saved)
                 break
             except CrowdedError:
+                if concurrent == 1:
+                    raise
                 rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
     if saved:
         saved.remove()
     if not result.n_units:
-        raise request.no_rows(result.n_dropped)
+        raise request.no_rows(result.losses)
     return replace(result, grid=source.grid(parsed.units), digests=(digest(result),))

@@ -39,7 +39,7 @@ class Sums:
         self._count, self._log_weight = np.zeros(0, np.int64), np.zeros(0)
         self._scratch = _aligned(2 * kernels.padded(d) + 3, kernels.LINE)[1]
         self._regrouped = np.empty((0, 0))
-        self._n_units = 0
+        self.n_units = 0
 
     def _reserve(self, n_units: int) -> None:
         if n_units > len(self._count):
@@ -48,7 +48,7 @@ class Sums:
             old, offset = self._buffer, self._records.ctypes.data - self._buffer.ctypes.data
             self._buffer, self._records = _aligned(room, self._width)
             # The old records are given back piece by piece, so that two copies never coexist.
-            flat, used = self._records.reshape(-1), self._n_units * self._width
+            flat, used = self._records.reshape(-1), self.n_units * self._width
             for start in reversed(range(0, used, _PIECE)):
                 stop = min(start + _PIECE, used)
                 flat[start:stop] = old[offset // 8 :][start:stop]
@@ -56,7 +56,7 @@ class Sums:
             counts = self._count, self._log_weight
             self._count, self._log_weight = np.zeros(room, np.int64), np.zeros(room)
             self._count[: len(counts[0])], self._log_weight[: len(counts[1])] = counts
-        self._n_units = n_units
+        self.n_units = n_units
 
     def add(
         self,
@@ -67,7 +67,8 @@ class Sums:
     ) -> int:
         """Add rows, and return how many were complete.
 
-        `units` is (rows,) int32, below `n_units`. A row with unit -1, a NaN or weight 0 is dropped.
+        `units` is (rows,) int32, below `n_units`. A row with unit -1, a NaN or weight 0 is dropped,
+        and then has unit -1.
         """
         self._reserve(n_units)
         arrays = [None if array is None else _readable(array) for array in (weights, *columns)]

@@ -7,11 +7,14 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.accelerate import kernel
+from mtl_stream.columns.spelling import unify
+from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError
-from mtl_stream.formula.features import Levels, sort_levels
+from mtl_stream.formula.features import Levels, keys_as, sort_levels
 from mtl_stream.formula.terms import parse_formula
+from mtl_stream.summaries.census import add_losses
 from mtl_stream.summaries.moments import pair_places
-from mtl_stream.summaries.summaries import Summaries, memory_budget, stored_features, too_many_units
+from mtl_stream.summaries.summaries import Summaries, require_for_units, stored_features
 
 
 @kernel
@@ -22,6 +25,7 @@ def _absorb(
     units: np.ndarray,
     columns: np.ndarray,
     pairs: np.ndarray,
+    times: np.ndarray,
     new_weight: np.ndarray,
     new_mean: np.ndarray,
     new_cross: np.ndarray,
@@ -35,7 +39,7 @@ def _absorb(
     for new in range(len(units)):
         unit = units[new]
         for j in range(len(pairs)):
-            cross[unit, pairs[j]] += new_cross[new, j]
+            cross[unit, pairs[j]] += times[j] * new_cross[new, j]
         before = weight[unit]
         weight[unit] += new_weight[new]
         for j in range(c):
@@ -52,51 +56,6 @@ def _absorb(
                     pair += 1
 
 
-def _one_type(ids: list[pd.Index]) -> list[pd.Index]:
-    """Give the ids of one column a common type that changes none of them."""
-    if len({index.dtype for index in ids}) == 1:
-        return ids
-    if all(index.dtype.kind in "iuf" and (index % 1 == 0).all() for index in ids):
-        low, high = min(int(index.min()) for index in ids), max(int(index.max()) for index in ids)
-        for dtype in (np.int64, np.uint64):
-            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-                return [index.astype(dtype) for index in ids]
-    elif {index.dtype.kind for index in ids} == {"M"} or all(
-        index.dtype == np.float64 or index.dtype.kind in "iu" for index in ids
-    ):
-        return ids
-    elif all(index.dtype.kind in "iu" or index.inferred_type == "string" for index in ids):
-        # The integer 101 is the text "101", unless it may have been read from "0101".
-        text = [index.astype(str) for index in ids]
-        numbers = [each for each, index in zip(text, ids, strict=True) if index.dtype.kind in "iu"]
-        padded = [each[each.str.startswith("0")].str.lstrip("0") for each in text]
-        if not any(each.isin(other).any() for each in padded for other in numbers):
-            return text
-    types = " and ".join(sorted({str(index.dtype) for index in ids}))
-    raise DataError(
-        f"The ids in {ids[0].name!r} have different types in different parts of the data "
-        f"({types}), so the same unit cannot be recognised. Store them in one type."
-    )
-
-
-def unite(indexes: list[pd.Index]) -> tuple[pd.Index, list[np.ndarray]]:
-    """Return the sorted union of `indexes`, and the place in it of each one's entries."""
-    names, codes, levels = indexes[0].names, [], []
-    for level in range(len(names)):
-        first, *others = _one_type([index.get_level_values(level) for index in indexes])
-        level_codes, values = first.append(others).factorize(sort=True)
-        codes.append(level_codes)
-        levels.append(values)
-    places, units = codes[0], levels[0].rename(names[0])
-    if len(names) > 1:
-        for level_codes, values in zip(codes[1:], levels[1:], strict=True):
-            _, rows, places = np.unique(
-                places * len(values) + level_codes, return_index=True, return_inverse=True
-            )
-        units = pd.MultiIndex(levels, [level_codes[rows] for level_codes in codes], names=names)
-    return units, np.split(places, np.cumsum([len(index) for index in indexes[:-1]], dtype=int))
-
-
 def unite_levels(formula: str, parts: Sequence[Levels]) -> Levels:
     levels = {}
     for factor in parse_formula(formula).factors:
@@ -107,7 +66,7 @@ def unite_levels(formula: str, parts: Sequence[Levels]) -> Levels:
                 f"factor({factor.text}) for a category, or as.numeric({factor.text}) for numbers."
             )
         if found:
-            levels[factor] = sort_levels(factor, (label for labels in found for label in labels))
+            levels[factor] = sort_levels(factor, unify(pd.Index(list(set().union(*found)))))
     return levels
 
 
@@ -116,33 +75,38 @@ def combine(parts: Sequence[Summaries]) -> Summaries:
 
     The parts may be empty or unsorted. `merge` is this, with checks on the caller's input.
     """
-    totals = replace(
-        parts[0],
-        n_dropped=sum(part.n_dropped for part in parts),
-        bytes_read=sum(part.bytes_read for part in parts),
-    )
+    losses = [part.losses for part in parts]
+    totals = replace(parts[0], bytes_read=sum(part.bytes_read for part in parts))
     if not (parts := [part for part in parts if part.n_units]):
-        return totals
+        return replace(totals, losses=add_losses(losses))
     levels = unite_levels(totals.formula, [part.levels for part in parts])
+    # Sorting the ids takes about ten integers for each.
+    sizes = [part.n_units for part in parts]
+    require_for_units(80 * sum(sizes), parts[0].units.names, max(sizes), parts[0].mean.shape[1])
     units, places = unite([part.units for part in parts])
     place_of = {f.key: place for place, f in enumerate(stored_features(totals.formula, levels))}
     m, c = len(units), len(place_of)
-    if m * c * (c + 3) * 4 > memory_budget():
-        raise too_many_units(tuple(units.names), m, c)
+    require_for_units(4 * m * (c * (c + 3) + 6), units.names, m, c)
 
     count, weight, mean = np.zeros(m, np.int64), np.zeros(m), np.zeros((m, c))
     cross = np.zeros((m, c * (c + 1) // 2))
     log_weight = None if totals.weights is None else np.zeros(m)
     for part, rows in zip(parts, places, strict=True):
-        columns = np.array([place_of[feature.key] for feature in part.features])
-        pairs = pair_places(columns, c)[np.triu_indices(len(columns))]
-        _absorb(weight, mean, cross, rows, columns, pairs, part.weight, part.mean, part.cross)
-        count[rows] += part.count
-        if log_weight is not None:
-            log_weight[rows] += part.log_weight
+        columns = np.array([place_of[key] for key in keys_as(part.features, part.levels, levels)])
+        first, second = np.triu_indices(len(columns))
+        pairs = pair_places(columns, c)[first, second]
+        # Two spellings of a level become one column, whose square holds their product twice.
+        times = 1.0 + ((first != second) & (columns[first] == columns[second]))
+        _absorb(
+            weight, mean, cross, rows, columns, pairs, times, part.weight, part.mean, part.cross
+        )
+        np.add.at(count, rows, part.count)
+        if log_weight is not None and part.log_weight is not None:
+            np.add.at(log_weight, rows, part.log_weight)
     return replace(
         totals,
         units=units,
+        losses=add_losses(losses, units),
         levels=levels,
         count=count,
         weight=weight,

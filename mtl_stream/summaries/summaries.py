@@ -1,37 +1,33 @@
 """The per-unit statistics that stand in for the rows."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
-import psutil
 
-from mtl_stream.errors import DataError, FormulaError, LimitError, ModelError, suggest
+from mtl_stream.errors import CrowdedError, DataError, FormulaError, ModelError, suggest
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
-from mtl_stream.formula.features import Feature, Levels, expand
+from mtl_stream.formula.features import Feature, Levels, expand, keys_as
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io import stores
-from mtl_stream.io.indexes import decode_units, encode_units
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
+from mtl_stream.memory import require_memory
 from mtl_stream.options import checked
+from mtl_stream.summaries.census import TOO_FEW, Census, Losses, add_losses, decode_census
 from mtl_stream.summaries.moments import Moments, pair_places
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-def memory_budget() -> int:
-    """Return the bytes that per-unit statistics may take on this machine."""
-    return psutil.virtual_memory().total // 2
-
-
-def too_many_units(names: tuple[str, ...], n_units: int, n_columns: int) -> LimitError:
-    return LimitError(
-        f"{':'.join(names)} has {n_units:,} or more units, whose statistics for {n_columns} "
-        f"columns need over half of this machine's memory ({memory_budget() / 1e9:.1f} GB). Check "
-        "that the unit is an id and not a measurement, or use fewer terms or category levels."
+def require_for_units(needed: float, names: Sequence[str], n_units: int, n_columns: int) -> None:
+    """Refuse units for whose statistics the bytes `needed` are not free."""
+    require_memory(
+        needed,
+        f"{':'.join(names)} has {n_units:,} or more units. With {n_columns} columns, the pass",
+        "Check that the unit is an id and not a measurement, or use fewer terms or levels.",
+        CrowdedError,
     )
 
 
@@ -39,26 +35,6 @@ def stored_features(formula: str, levels: Levels) -> list[Feature]:
     """Return the c columns of summaries: every level of every term, and last the response."""
     parsed = parse_formula(formula)
     return [*expand(parsed.terms, levels), Feature(((parsed.response, None),))]
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Census:
-    """Which units some data hold, and how many rows."""
-
-    units: pd.Index  # (M,) ids, named as the unit's columns
-    count: np.ndarray  # (M,) rows, int64
-    n_dropped: int = 0  # rows with a missing value or a weight of zero
-    bytes_read: int = 0
-    grid: Mapping[str, np.ndarray] | None = None  # for gridded units, each dimension's coordinates
-    estimates: bool = False  # they hold estimates of known covariance, and `count` is of those
-
-    @property
-    def n_rows(self) -> int:
-        return int(self.count.sum())
-
-    @property
-    def n_units(self) -> int:
-        return len(self.units)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -137,14 +113,13 @@ class Summaries(Census):
         design = design or self.design()
         self.check_terms(design.formula)
         design.refuse_unseen(self.levels)
-        places = {feature.key: place for place, feature in enumerate(self.features)}
-        columns = np.array(
-            [*(places.get(each.key, -1) for each in design.features), len(places) - 1]
-        )
+        keys = keys_as(self.features, self.levels, design.levels)
+        places = {key: place for place, key in enumerate(keys)}
+        columns = np.array([*(places.get(each.key, -1) for each in design.features), len(keys) - 1])
         mean, cross, intercept = self.mean, self.cross, [not each.parts for each in design.features]
         if np.count_nonzero(columns < 0) > sum(intercept):
             # A level that these rows lack is a column of zeros. Otherwise nothing is copied.
-            pairs = pair_places(columns, len(places))[np.triu_indices(len(columns))]
+            pairs = pair_places(columns, len(keys))[np.triu_indices(len(columns))]
             mean, cross = mean[:, columns] * (columns >= 0), cross[:, pairs] * (pairs >= 0)
             columns = np.where([*intercept, False], -1, np.arange(len(columns)))
         log_weight = 0.0 if self.log_weight is None else float(self.log_weight.sum())
@@ -181,7 +156,8 @@ class Summaries(Census):
             "digests": list(self.digests),
             "origins": list(self.origins),
         }
-        return variables, encode_units(self.units, self.grid), attrs
+        census, dropped = self.encode()
+        return variables, census, attrs | dropped
 
     @classmethod
     def load(cls, store: Location) -> "Summaries":
@@ -192,9 +168,9 @@ class Summaries(Census):
     def from_contents(cls, dataset: Any) -> "Summaries":
         """Return the summaries in a Dataset, or in a `Bundle`."""
         arrays = ("count", "weight", "mean", "cross", "log_weight")
-        plain = ("formula", "weights", "n_dropped", "bytes_read", "estimates")
+        plain = ("formula", "weights", "bytes_read", "estimates")
         return cls(
-            **decode_units(dataset),
+            **decode_census(dataset, dataset.attrs["n_dropped"]),
             levels=levels_from_json(dataset.attrs["levels"]),
             digests=tuple(dataset.attrs["digests"]),
             origins=tuple(dataset.attrs.get("origins", ())),
@@ -224,8 +200,9 @@ class Summaries(Census):
 
     def _without_units_under(self, size: int) -> "Summaries":
         kept = self.count >= size
+        losses = self.losses if size <= 1 else replace(self.losses, units=None)
         if kept.all():
-            return self
+            return replace(self, losses=losses)
         if not kept.any():
             raise DataError(
                 f"No unit has min_unit_size={size} rows; the largest has {self.count.max():,}. "
@@ -241,6 +218,7 @@ class Summaries(Census):
             factor: tuple(label for label in labels if (factor, label) in seen)
             for factor, labels in self.levels.items()
         }
+        withheld, unit = int(self.count[~kept].sum()), ":".join(self.units.names)
         remaining = set(stored_features(self.formula, levels))
         columns = np.array([feature in remaining for feature in features])
         return replace(
@@ -252,5 +230,5 @@ class Summaries(Census):
             mean=mean.compress(columns, axis=1),
             cross=cross.compress(columns[first] & columns[second], axis=1),
             levels=levels,
-            n_dropped=self.n_dropped + int(self.count[~kept].sum()),
+            losses=add_losses([losses, Losses(withheld, {(unit, TOO_FEW): withheld})]),
         )

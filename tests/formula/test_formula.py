@@ -127,7 +127,7 @@ def test_the_reader_drops_missing_rows_and_the_design_names_unseen_categories():
     reader = RowReader(Request(design.formula), design.levels)
     [rows] = reader.usable([as_block(new)])
     np.testing.assert_array_equal(design.matrix(rows.factors).T, [[1, 1, 1, 0]])
-    assert reader.n_dropped == 2
+    assert reader.losses().n_rows == 2
     with pytest.raises(mtl.DataError, match=r"b has the category 'dael'.*Did you mean 'deal'"):
         columns_of(design, new.fillna({"b": "dael"}))
 
@@ -209,8 +209,8 @@ def test_a_formula_that_the_summaries_cannot_serve():
     ],
 )
 def test_filters(where, kept, undecided):
-    block, count = select(parse_filter(where), as_block(TABLE.reset_index()))
-    assert (block["index"].tolist(), count) == (kept, undecided)
+    block, places = select(parse_filter(where), as_block(TABLE.reset_index()))
+    assert (block["index"].tolist(), len(places)) == (kept, undecided)
 
 
 @pytest.mark.parametrize(

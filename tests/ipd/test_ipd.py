@@ -1,10 +1,7 @@
 """The full-data estimator, and Theorem 2.1: summaries lose nothing."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,6 +22,7 @@ from mtl_stream.options import pick
 from mtl_stream.streaming.passes import Reading
 from tests.support import public
 from tests.support.dense import FORMULA, PSI, RAGGED, make_case
+from tests.support.memory import leave_free
 
 SIGMA2 = 1.3
 
@@ -192,6 +190,6 @@ def test_refusals(change, options, message):
 
 @pytest.mark.parametrize(("where", "message"), [(None, "98 rows"), ("x1 < 9", "further rows")])
 def test_rows_that_do_not_fit_are_refused(where, message, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    leave_free(monkeypatch, 1000)
     with pytest.raises(mtl.LimitError, match=f"every row in memory. For {message}"):
         fit_ipd(make_case(0, RAGGED).data, FORMULA, where=where)

@@ -8,7 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mtl_stream as mtl
-from mtl_stream.streaming import accumulate, plan, sums
+from mtl_stream.streaming import plan, sums
+from tests.support.memory import leave_free
 from tests.support.summary_checks import (
     FORMULA,
     Blocks,
@@ -177,14 +178,14 @@ def test_limits_refuse_at_the_first_block(monkeypatch):
         with pytest.raises(mtl.LimitError, match=message):
             mtl.summarize(source, formula, threads=1)
         assert source.reads == 1
-    monkeypatch.setattr(accumulate, "memory_budget", lambda: 1000)
+    leave_free(monkeypatch, 1000)
     with pytest.raises(mtl.LimitError, match="store has 30 or more units"):
         mtl.summarize(frame, FORMULA)
 
 
 def test_fewer_threads_are_used_when_memory_is_short(monkeypatch):
     expected = mtl.summarize(sales(), FORMULA)
-    monkeypatch.setattr(accumulate, "memory_budget", lambda: 40_000)
+    leave_free(monkeypatch, 40_000)
     assert_same(mtl.summarize(Blocks(sales(), 100), FORMULA, threads=8), expected)
 
 
