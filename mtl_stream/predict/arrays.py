@@ -1,11 +1,15 @@
 """Lazy predictions for variables that Dask holds, chunk by chunk."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import dask
 import numpy as np
+
+from mtl_stream.sources.arrays import ArraySource, Field
 
 
 def is_lazy(source: Any, columns: Sequence[str]) -> bool:
@@ -16,20 +20,27 @@ def is_lazy(source: Any, columns: Sequence[str]) -> bool:
 def _chunk(
     function: Callable[[Any], np.ndarray],
     dims: Sequence[str],
-    described: Mapping[str, tuple[tuple[str, ...], Mapping[str, Any]]],
+    fields: Mapping[str, Field],
     *pieces: np.ndarray,
 ) -> np.ndarray:
-    """Return (outputs, *shape) for the columns' pieces, given their dimensions and attributes."""
+    """Return (outputs, *shape) for the pieces of the `fields`."""
     import xarray as xr
 
-    own = [xr.Variable(d, piece) for (d, _), piece in zip(described.values(), pieces, strict=True)]
+    own = [xr.Variable(f.dims, piece) for f, piece in zip(fields.values(), pieces, strict=True)]
     found = {dim: size for variable in own for dim, size in variable.sizes.items()}
     sizes = {dim: found[dim] for dim in dims}
-    table = {
-        name: ("__row__", variable.set_dims(sizes).values.ravel(), attrs)
-        for (name, (_, attrs)), variable in zip(described.items(), own, strict=True)
-    }
-    values = function(xr.Dataset(table))
+    rows = (math.prod(sizes.values()),)
+    columns = [
+        replace(
+            item.variable,
+            name=name,
+            dims=("__row__",),
+            shape=rows,
+            data=xr.Variable("__row__", piece.set_dims(sizes).values.ravel()),  # type: ignore[call-arg]
+        )
+        for (name, item), piece in zip(fields.items(), own, strict=True)
+    ]
+    values = function(ArraySource(columns, "The Dataset"))
     return values.reshape(len(values), *sizes.values())
 
 
@@ -42,6 +53,8 @@ def lazy_outputs(
     """Return the rows' dimensions, and the Dask array (outputs, *dims) of `function` on them."""
     import dask.array as da
 
+    from mtl_stream.sources.xarray_data import without_values
+
     fields, sizes = source.cells(columns)
     arguments: list[Any] = []
     for item in fields.values():
@@ -50,7 +63,9 @@ def lazy_outputs(
         else:  # a dimension without a coordinate
             array = da.arange(item.variable.shape[0], chunks=-1)
         arguments += [array, item.dims]
-    described = {name: (item.dims, item.variable.attrs) for name, item in fields.items()}
+    described = {
+        n: replace(item, variable=without_values(item.variable)) for n, item in fields.items()
+    }
     return list(sizes), da.blockwise(
         partial(_chunk, function, list(sizes), described),
         ("__output__", *sizes),

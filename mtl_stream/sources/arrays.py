@@ -8,8 +8,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from typing import Any, Literal, TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,23 +22,18 @@ from mtl_stream.columns.blocks import (
     Role,
     Roles,
     decoded,
-    missing,
 )
 from mtl_stream.errors import DataError
 from mtl_stream.sources.base import POSITION, Parts, Source, split
 from mtl_stream.sources.cells import CellError, numbers_of
 from mtl_stream.sources.cf import decode
 
+BOUNDS = ("bounds", "climatology")  # attributes that name a variable of cell bounds
 MAX_FEATURE_ARRAY_WIDTH = 256
 _MAX_BLOCK_ROWS = 4 * BLOCK_ROWS
 
 Region: TypeAlias = tuple[slice, ...]
-
-# How much evidence it takes to read an absent chunk as the fill value.
-Care: TypeAlias = Literal["id", "response", "feature"]
-
-# Gives a region's stored values. Any that may be lost are masked, and its `doubt` says why.
-Reader: TypeAlias = Callable[[Region], np.ndarray]
+Reader: TypeAlias = Callable[[Region], np.ndarray]  # gives a region's stored values
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +48,7 @@ class Variable(ABC):
     levels: "Variable | None" = field(default=None, kw_only=True)  # what its codes stand for
 
     @abstractmethod
-    def reader(self, care: Care) -> Reader:
+    def reader(self) -> Reader:
         """Return a function that reads regions, for one thread."""
 
     def decode(self, stored: np.ndarray, role: Role) -> Column:
@@ -81,7 +76,7 @@ class Variable(ABC):
 
     def whole(self) -> np.ndarray:
         """Return all the values, decoded and flat."""
-        stored = self.reader("response")(tuple(slice(0, size) for size in self.shape))
+        stored = self.reader()(tuple(slice(0, size) for size in self.shape))
         return decoded(self.decode(np.array(stored).reshape(-1), "id"))
 
     def within(self, bounds: Mapping[str, slice]) -> "Variable":
@@ -93,7 +88,7 @@ class Variable(ABC):
 class Counting(Variable):
     """The places 0, 1, 2 ... along a dimension that has no coordinate."""
 
-    def reader(self, care: Care) -> Reader:
+    def reader(self) -> Reader:
         return lambda region: np.arange(region[0].start, region[0].stop)
 
 
@@ -175,37 +170,20 @@ def _slabs(tile: dict[str, slice]) -> Iterator[dict[str, slice]]:
         yield from _slabs(tile | {dim: slice(start, min(start + step, span.stop))})
 
 
-def _care(role: Role) -> Care:
-    # Any column of a copy may become a response.
-    return "id" if role == "id" else "feature" if role == "value" else "response"
-
-
 def read_tiles(
     fields: Mapping[str, Field], roles: Roles, tiling: Tiling, numbers: range
 ) -> Iterator[Block]:
     """Yield the rows of the tiles `numbers`."""
-    readers = {
-        item.variable: item.variable.reader(_care(roles[name]))
-        for name, item in reversed(list(fields.items()))
-    }
+    readers = {item.variable: item.variable.reader() for item in fields.values()}
     for tile in (slab for number in numbers for slab in _slabs(tiling.tile(number))):
         shape = [span.stop - span.start for span in tile.values()]
-        block, doubts = {}, []
+        block = {}
         for name, item in fields.items():
-            region = item.region(tile)
-            stored = readers[item.variable](region)
-            if np.ma.isMaskedArray(stored):
-                lost = _spread(np.ma.getmaskarray(stored).ravel(), item, tile, shape)
-                doubts.append((lost, readers[item.variable].doubt))  # type: ignore[attr-defined]
-                stored = np.ma.getdata(stored)
+            stored = readers[item.variable](item.region(tile))
             # The slices of a feature array share one reader, and so one buffer.
             flat = stored.flatten() if item.fixed else stored.reshape(-1)
             column = item.variable.decode(flat, roles[name])
             block[name] = _spread(column, item, tile, shape)
-        for lost, refusal in doubts:
-            # Rows that lack another value are dropped, whatever the absent chunk held.
-            if np.any(lost & ~reduce(np.logical_or, map(missing, block.values()))):
-                raise refusal
         if POSITION in roles:
             places = np.ix_(*(np.arange(span.start, span.stop) for span in tile.values()))
             block[POSITION] = np.ravel_multi_index(places, list(tiling.sizes.values())).ravel()
@@ -218,13 +196,23 @@ class ArraySource(Source):
     def __init__(self, variables: Sequence[Variable], shown: str) -> None:
         self.shown = shown
         self._variables = {variable.name: variable for variable in variables}
+        # CF bounds give the edges of each cell along an axis, in the units of that axis.
+        self._bounds = {
+            name: {key: axis.attrs[key] for key in ("units", "calendar") if key in axis.attrs}
+            for axis in variables
+            for name in (str(axis.attrs.get(key)) for key in BOUNDS)
+            if name in self._variables
+        }
+        for name, units in self._bounds.items():
+            bounds = self._variables[name]
+            self._variables[name] = replace(bounds, attrs={**units, **bounds.attrs})
         self._sizes: dict[str, int] = {}
         for variable in variables:
             for dim, size in zip(variable.dims, variable.shape, strict=True):
                 self._sizes.setdefault(dim, size)
         self._fields = {name: Field(variable) for name, variable in self._variables.items()}
         self._slices: dict[str, list[str]] = {}
-        for variable in variables:
+        for variable in self._variables.values():
             self._add_slices(variable)
         for dim, size in self._sizes.items():
             self._fields.setdefault(dim, Field(Counting(dim, (dim,), (size,), None, {})))
@@ -239,7 +227,7 @@ class ArraySource(Source):
 
     def _add_slices(self, variable: Variable) -> None:
         """Offer the columns of a 2-D array that lies beside 1-D columns as `X_0`, `X_1` ..."""
-        if len(variable.dims) != 2:
+        if len(variable.dims) != 2 or variable.dims[0] == variable.dims[1]:
             return
         rows, across = sorted(variable.dims, key=lambda dim: -len(self._along(dim)))
         if self._sizes[across] > MAX_FEATURE_ARRAY_WIDTH or not self._along(rows):
@@ -260,18 +248,16 @@ class ArraySource(Source):
 
     @cached_property
     def _table_names(self) -> list[str]:
-        names = [new for name in self._variables for new in self._slices.get(name, [name])]
+        # Bounds and scalars describe the grid and are no columns of it.
+        kept = (name for name in self._variables if name not in self._bounds)
+        names = [new for name in kept for new in self._slices.get(name, [name])]
         measured = [name for name in names if name not in self._sizes] or names
         shapes = [self._fields[name].dims for name in measured]
         dims = max(shapes, key=lambda dims: math.prod(map(self._sizes.get, dims)), default=())  # type: ignore[arg-type]
-        # CF bounds and scalars describe the grid and are no columns of it.
-        bounds = {variable.attrs.get("bounds") for variable in self._variables.values()}
         names = [
             name
             for name in names
-            if name not in bounds
-            and self._fields[name].dims
-            and (name not in self._sizes or name in dims)
+            if self._fields[name].dims and (name not in self._sizes or name in dims)
         ]
         return names + [dim for dim in dims if len(dims) > 1 and dim not in names]
 
@@ -287,6 +273,11 @@ class ArraySource(Source):
                 raise DataError(
                     f"{name!r} in {self.shown} has the shape {variable.shape}, which does not "
                     "match the other variables. Finish or redo the write that left it so."
+                )
+            if len(set(variable.dims)) < len(variable.dims):
+                raise DataError(
+                    f"{name!r} in {self.shown} runs over one dimension twice: {variable.dims}. "
+                    "Rename one, or leave the variable out."
                 )
             if name in self._slices:
                 [across] = self._fields[self._slices[name][0]].fixed or [name]

@@ -1,7 +1,7 @@
 """Zarr chunks read straight into reused buffers, at several times the speed of `array[...]`.
 
-Only plain layouts come this way: numbers in C order and native byte order, no shards or
-filters, at most one compressor and one checksum. zarr reads all else.
+Only plain layouts come this way: numbers in C order and native byte order, equal chunks, no
+shards or filters, at most one compressor and one checksum. zarr reads all else.
 """
 
 import sys
@@ -79,6 +79,8 @@ def plain_chunks(array: Any) -> PlainChunks | None:
             return None
         names = [metadata.compressor.codec_id] if metadata.compressor else []
         checksum = False
+    elif metadata.chunk_grid.to_dict()["name"] != "regular":
+        return None
     else:
         first, *rest = (codec.to_dict() for codec in metadata.codecs)
         endian = first.get("configuration", {}).get("endian", sys.byteorder)

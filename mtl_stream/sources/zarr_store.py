@@ -1,192 +1,49 @@
 """Zarr stores, v2 and v3: ours, xarray's and plain groups of arrays."""
 
 import base64
-import itertools
+import posixpath
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import zarr
+from fsspec.core import OpenFile
+from fsspec.implementations.zip import ZipFileSystem
 
 from mtl_stream.errors import StoreError
 from mtl_stream.io.atomic import kind_in
 from mtl_stream.io.location import Location
 from mtl_stream.io.stores import check_version, open_group
-from mtl_stream.sources.absent import held_fill_value
-from mtl_stream.sources.arrays import ArraySource, Care, Reader, Region, Variable
+from mtl_stream.sources.arrays import ArraySource, Variable
 from mtl_stream.sources.base import Opening, StoredSource
-from mtl_stream.sources.cf import missing_marks
-from mtl_stream.sources.chunks import PlainChunks, plain_chunks
+from mtl_stream.sources.cf import with_defaults
+from mtl_stream.sources.chunks import plain_chunks
 from mtl_stream.sources.levels import with_levels
+from mtl_stream.sources.zarr_chunks import ZarrVariable, edges_of
 
-Index = tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class ZarrVariable(Variable):
-    """An array of a store."""
-
-    chunks: tuple[int, ...]
-    location: Location
-    array: Any
-    plain: PlainChunks | None
-    complete: bool  # every chunk was written, so an absent one is lost
-
-    def reader(self, care: Care) -> Reader:
-        return _ChunkReader(self, care)
-
-    def key(self, index: Index) -> str:
-        """Return the name of the file that holds the chunk at `index`."""
-        if self.plain is None and (shards := self.array.shards):
-            index = tuple(i * c // s for i, c, s in zip(index, self.chunks, shards, strict=True))
-        return self.array.metadata.encode_chunk_key(index)
-
-    def fault(self, index: Index, cause: str) -> StoreError:
-        return StoreError(
-            f"The chunk {self.location / self.key(index)} is {cause}. "
-            "Restore it, or write the store again."
-        )
-
-    def pieces(self, region: Region) -> Iterator[tuple[Index, Region]]:
-        """Yield each chunk of a region that starts on a chunk, and its place in the region."""
-        axes = [
-            [
-                (
-                    start // size,
-                    slice(start - span.start, min(start + size, span.stop) - span.start),
-                )
-                for start in range(span.start, span.stop, size)
-            ]
-            for span, size in zip(region, self.chunks, strict=True)
-        ]
-        for piece in itertools.product(*axes):
-            yield tuple(axis[0] for axis in piece), tuple(axis[1] for axis in piece)
+_METADATA = ("zarr.json", ".zgroup", ".zarray")
+_SETTINGS = threading.Lock()  # zarr's are shared by all threads
 
 
-class _ChunkReader:
-    """Reads regions by whole chunks, and keeps the last ones read."""
+class _Archive(ZipFileSystem):
+    """A ZIP file that threads can share."""
 
-    def __init__(self, variable: ZarrVariable, care: Care) -> None:
-        self._variable, self._care = variable, care
-        self._cover: Region | None = None
-        self._last: Region | None = None  # one that is asked for again is then kept
-        self._values = np.empty(0)
-        self._dtype = variable.array.dtype
-        self._chunk = np.empty(variable.chunks if variable.plain else 0, self._dtype)
-        # Fresh memory costs more in page faults than the read itself, so it is all reused.
-        self._scratch = np.empty(self._chunk.nbytes * 9 // 8 + 4096, np.uint8)
-        self._joined = np.empty(0, self._dtype)
-        self._fill = variable.array.fill_value
-        self._verdicts: dict[Index, bool] = {}
-        self.doubt: Exception | None = None
+    def __init__(self, file: OpenFile) -> None:
+        super().__init__(file)
+        # While one thread builds this listing, another would find its chunk absent.
+        self.names = self.find("")
 
-    def __call__(self, region: Region) -> np.ndarray:
-        variable, cover = self._variable, self._cover
-        if variable.plain is not None and len(region) == 1 and region != self._last:
-            self._last = region
-            # The usual case, one chunk of a column, skips the general bookkeeping.
-            (span,), (size,) = region, variable.chunks
-            if not span.start % size and span.stop == min(span.start + size, variable.shape[0]):
-                key, self._cover, cover = variable.key((span.start // size,)), None, None
-                with suppress(Exception):  # the general path meets the fault again, and names it
-                    chunk = variable.plain.read(variable.location, key, self._chunk, self._scratch)
-                    return chunk[: span.stop - span.start]
-        if cover is None or any(
-            span.start < held.start or span.stop > held.stop
-            for span, held in zip(region, cover, strict=True)
-        ):
-            cover = tuple(
-                slice(span.start // size * size, min(-(-span.stop // size) * size, limit))
-                for span, size, limit in zip(region, variable.chunks, variable.shape, strict=True)
-            )
-            with variable.location.guard():
-                self._values, self._cover = self._load(cover), cover
-        inside = tuple(
-            slice(span.start - held.start, span.stop - held.start)
-            for span, held in zip(region, cover, strict=True)
-        )
-        return self._values[inside] if inside else self._values
 
-    def _load(self, cover: Region) -> np.ndarray:
-        variable = self._variable
-        pieces = list(variable.pieces(cover))
-        read = self._through_zarr if variable.plain is None else self._directly
-        values, absent = read(cover, pieces)
-        if absent and variable.complete:
-            raise variable.fault(absent[0][0], "absent")
-        lost = [(index, piece) for index, piece in absent if not self._held_fill_value(index)]
-        if not lost:
-            return values
-        self.doubt = StoreError(
-            f"The chunk {variable.location / variable.key(lost[0][0])} is absent. Its neighbours "
-            f"do not suggest that it held only the fill value {np.asarray(self._fill).item()!r}, "
-            "so reading it would invent rows. Restore it; or, if it did hold that value, pass "
-            "xarray.open_zarr(path) in place of the path."
-        )
-        mask = np.zeros(values.shape, bool)
-        for _, piece in lost:
-            mask[piece] = True
-        return np.ma.MaskedArray(values, mask)
-
-    def _held_fill_value(self, index: Index) -> bool:
-        variable, fill = self._variable, self._fill
-        if not index or fill != fill or fill in missing_marks(variable.attrs):
-            return True
-        if fill is None:  # zarr v2 leaves the values undefined, and reads zeros
-            fill = np.zeros((), self._dtype)[()]
-        if index not in self._verdicts:
-            verdict, run = held_fill_value(variable.array, index, fill, self._care)
-            self._verdicts |= {(place, *index[1:]): verdict for place in run}
-        return self._verdicts[index]
-
-    def _directly(self, cover: Region, pieces: list[Any]) -> tuple[np.ndarray, list[Any]]:
-        variable, absent = self._variable, []
-        assert variable.plain is not None
-        shape = tuple(span.stop - span.start for span in cover)
-        if len(pieces) != 1 and self._joined.shape != shape:
-            self._joined = np.empty(shape, self._dtype)
-        values = self._joined
-        for index, piece in pieces:
-            try:
-                chunk = variable.plain.read(
-                    variable.location, variable.key(index), self._chunk, self._scratch
-                )
-            except FileNotFoundError:
-                chunk = np.full_like(self._chunk, self._fill or 0)
-                absent.append((index, piece))
-            except (ValueError, RuntimeError) as error:
-                raise variable.fault(index, f"damaged ({error})") from None
-            chunk = chunk[tuple(slice(span.stop - span.start) for span in piece)]
-            if len(pieces) == 1:
-                return chunk, absent
-            values[piece] = chunk
-        return values, absent
-
-    def _through_zarr(self, cover: Region, pieces: list[Any]) -> tuple[np.ndarray, list[Any]]:
-        variable = self._variable
-        try:
-            values = np.asarray(variable.array[cover])
-        except Exception:
-            for index, _ in pieces:
-                spans = zip(index, variable.chunks, strict=True)
-                try:
-                    variable.array[tuple(slice(i * size, (i + 1) * size) for i, size in spans)]
-                except (ValueError, RuntimeError, EOFError, struct.error) as error:
-                    raise variable.fault(index, f"damaged ({error})") from None
-            raise
-        fill = np.zeros((), self._dtype) if self._fill is None else self._fill
-
-        def is_absent(index: Index, piece: Region) -> bool:
-            part = np.asarray(values[piece])
-            if part.flat[0] != fill or np.any(part != fill):
-                return False
-            path = (variable.location / variable.key(index)).path
-            return bool(variable.array.shards) or not variable.location.fs.exists(path)
-
-        return values, [piece for piece in pieces if is_absent(*piece)]
+def _unzipped(file: Location) -> Location:
+    """Return the store inside a ZIP file."""
+    archive = _Archive(OpenFile(file.fs, file.path))
+    found = (name for name in archive.names if posixpath.basename(name) in _METADATA)
+    top = min(map(posixpath.dirname, found), key=len, default="")
+    return replace(file, fs=archive, path=top)
 
 
 def _dims(array: Any) -> tuple[str, ...] | None:
@@ -194,83 +51,126 @@ def _dims(array: Any) -> tuple[str, ...] | None:
     return tuple(dims) if dims and all(dims) else None
 
 
-def _cf_attrs(array: Any) -> Mapping[str, Any]:
-    """Return the attributes with `_FillValue` as xarray reads it."""
-    attrs = dict(array.attrs)
-    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attrs:
-        attrs.setdefault("_FillValue", array.fill_value)
-    elif array.dtype.kind == "f" and isinstance(packed := attrs.get("_FillValue"), str):
-        attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(packed))[0]
-    return {key: value for key, value in attrs.items() if value is not None}
-
-
-def _variable(location: Location, array: Any, *, ours: bool) -> Variable:
+def _variable(location: Location, array: Any, opening: Opening, *, ours: bool) -> Variable:
+    attrs = {key: value for key, value in array.attrs.items() if value is not None}
+    dims, dtype, fill, unclear_zero = _dims(array), array.dtype, array.fill_value, False
+    axis = dims == (location.name,)
+    if array.metadata.zarr_format == 2 and dims and fill is not None and "_FillValue" not in attrs:
+        # This is where xarray keeps `_FillValue`, and where zarr puts a 0 unless told otherwise.
+        if fill not in (0, "0"):
+            attrs["_FillValue"] = fill
+        elif dtype.kind != "b" and not axis and opening.absent_chunks == "error":
+            unclear_zero = fill not in np.ravel(attrs.get("missing_value", ())).tolist()
+    elif dtype.kind == "f" and str(attrs.get("_FillValue")).endswith("="):  # as xarray packs it
+        attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(attrs["_FillValue"]))[0]
+    # A copy made by xarray keeps our attributes, adds this one, and leaves out chunks of NaN.
+    complete = ours and "_FillValue" not in attrs
+    edges = edges_of(array)
     return ZarrVariable(
         name=location.name,
-        dims=_dims(array) or tuple(f"axis{i}_{size}" for i, size in enumerate(array.shape)),
+        dims=dims or tuple(f"axis{i}_{size}" for i, size in enumerate(array.shape)),
         shape=array.shape,
-        chunks=array.chunks,
-        attrs=_cf_attrs(array),
+        chunks=tuple(
+            each.step if isinstance(each, range) else max(b - a for a, b in pairwise(each))
+            for each in edges
+        ),
+        attrs=with_defaults(attrs, dtype, axis=axis, netcdf=False) if dims and not ours else attrs,
+        edges=edges,
         location=location,
         array=array,
         plain=plain_chunks(array),
-        # A copy made by xarray keeps our attributes, adds this one, and leaves out chunks of NaN.
-        complete=ours and "_FillValue" not in _cf_attrs(array),
+        absent="lost" if complete else "fill" if opening.absent_chunks == "fill" else "error",
+        unclear_zero=unclear_zero,
     )
 
 
+def _member(group: Any, location: Location) -> Any:
+    """Return the array or group at `location` inside `group`, or None if there is neither."""
+    try:
+        with location.guard("read", StoreError):
+            try:
+                return group[location.name]
+            except KeyError:  # also how zarr reports metadata that lack a field
+                if any(location.fs.isfile((location / name).path) for name in _METADATA):
+                    raise
+                return None
+    except StoreError as error:
+        raise StoreError(
+            f"{error} Restore its metadata or, if they name a codec or a type that zarr lacks, "
+            "install the package that provides it."
+        ) from None
+
+
+def _open(store: Location) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the attributes of a group, and its arrays by name."""
+    try:
+        # Consolidated metadata can be older than the arrays; a web server cannot list.
+        consolidated = None if "http" in store.fs.protocol else False
+        group = open_group(store, mode="r", use_consolidated=consolidated)
+    except (zarr.errors.ContainsArrayError, zarr.errors.NodeTypeValidationError):
+        raise StoreError(
+            f"{store} is one Zarr array. Give the group that holds all the columns."
+        ) from None
+    if group.metadata.consolidated_metadata:
+        return dict(group.attrs), dict(sorted(group.arrays()))
+    # zarr's own listing warns of stray files such as .DS_Store.
+    store.fs.invalidate_cache()
+    entries = store.fs.ls(store.path, detail=True)
+    folders = [e["name"] for e in entries if e["type"] != "file" or e.get("islink")]
+    names = sorted(folder.rstrip("/").rpartition("/")[2] for folder in folders)
+    nodes = {name: _member(group, store / name) for name in names}
+    return dict(group.attrs), {n: node for n, node in nodes.items() if isinstance(node, zarr.Array)}
+
+
+def _open_any_grid(store: Location) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As `_open`, also for chunks of unequal sizes, which zarr opens only behind a setting."""
+    try:
+        return _open(store)
+    except ValueError as error:
+        if "rectilinear" not in str(error).lower().replace(str(store).lower(), ""):
+            raise
+    if not hasattr(zarr.Array, "read_chunk_sizes"):
+        raise StoreError(
+            f"{store} has rectilinear chunks, which zarr {zarr.__version__} cannot read. Install "
+            "zarr 3.2 or later, which needs Python 3.12."
+        )
+    with _SETTINGS, zarr.config.set({"array.rectilinear_chunks": True}):
+        return _open(store)
+
+
 class ZarrSource(StoredSource, ArraySource):
-    """The arrays at the top of a Zarr group."""
+    """The arrays at the top of a Zarr group, in a folder or a ZIP file."""
 
     def __init__(self, location: Location, opening: Opening) -> None:
         StoredSource.__init__(self, location, opening)
         with location.guard():
-            try:
-                # Consolidated metadata can be older than the arrays; a web server cannot list.
-                group = open_group(
-                    location,
-                    mode="r",
-                    use_consolidated=None if "http" in location.fs.protocol else False,
-                )
-            except (zarr.errors.ContainsArrayError, zarr.errors.NodeTypeValidationError):
-                raise StoreError(
-                    f"{location} is one Zarr array. Give the group that holds all the columns."
-                ) from None
-            if (kind := kind_in(group.attrs)) not in (None, "rows"):
+            zipped = location.name.lower().endswith(".zip") and location.fs.isfile(location.path)
+            store = _unzipped(location) if zipped else location
+            attrs, arrays = _open_any_grid(store)
+            if (kind := kind_in(attrs)) not in (None, "rows"):
                 raise StoreError(f"{location} is a saved result and holds no rows. Use load().")
             if ours := kind == "rows":
-                check_version(location, group.attrs)
-            arrays = self._arrays(group)
-            variables = [_variable(location / name, arrays[name], ours=ours) for name in arrays]
+                check_version(location, attrs)
+            variables = [_variable(store / n, arrays[n], opening, ours=ours) for n in arrays]
         if not variables:
             raise StoreError(
                 f"{location} holds no arrays. If they are in a subgroup, give its path."
             )
-        grid = group.attrs.get("grid", {}) if ours else {}
+        grid = attrs.get("grid", {}) if ours else {}
         self._axes = {dim: v for v in variables for dim in grid if grid[dim] == v.name}
-        variables = with_levels(variables, group.attrs) if ours else variables
+        variables = with_levels(variables, attrs) if ours else variables
         ArraySource.__init__(self, variables, str(location))
         if ours:
             self.names = [variable.name for variable in variables]
 
-    def _arrays(self, group: Any) -> dict[str, Any]:
-        if group.metadata.consolidated_metadata:
-            return dict(sorted(group.arrays()))
-        # zarr's own listing warns of stray files such as .DS_Store.
-        self.location.fs.invalidate_cache()
-        entries = self.location.fs.ls(self.location.path, detail=True)
-        folders = [e["name"] for e in entries if e["type"] != "file" or e.get("islink")]
-        names = sorted(folder.rstrip("/").rpartition("/")[2] for folder in folders)
-        return {name: node for name in names if isinstance(node := group.get(name), zarr.Array)}
-
     def require_chunks(self, columns: Iterable[str]) -> None:
         """Refuse a store of ours that lacks a chunk of `columns`, without reading any."""
         for variable in map(self._variables.get, columns):
-            if isinstance(variable, ZarrVariable) and variable.complete:
+            if isinstance(variable, ZarrVariable) and variable.absent == "lost":
                 stored = variable.location.files()
                 for index, _ in variable.pieces(tuple(slice(0, n) for n in variable.shape)):
                     if (variable.location / variable.key(index)).path not in stored:
-                        raise variable.fault(index, "absent")
+                        raise variable.absence(index)
 
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
         if self._axes and set(unit_columns) <= set(self._axes):

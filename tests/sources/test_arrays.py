@@ -1,8 +1,12 @@
-"""Zarr layouts, lost chunks, CF encodings and grids."""
+"""Zarr layouts, feature arrays and grids."""
 
+import dask.array as da
+import dask.dataframe as dd
 import numcodecs
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import xarray as xr
 import zarr
@@ -14,6 +18,7 @@ from mtl_stream.sources import arrays
 from mtl_stream.sources.base import POSITION
 from mtl_stream.sources.chunks import plain_chunks
 from mtl_stream.sources.opening import open_source
+from mtl_stream.sources.xarray_data import from_arrays
 from tests.support.source_rows import assert_same, cells, read
 
 RNG = np.random.default_rng(0)
@@ -61,117 +66,12 @@ def test_other_layouts_are_left_to_zarr(version, options, tmp_path):
     assert read(tmp_path / "a.zarr", ["v"])["v"].tolist() == list(range(1, 16))
 
 
-def write(path, version=3, **columns):
-    dataset = xr.Dataset({name: ("row", values) for name, values in columns.items()})
-    dataset.chunk(100).to_zarr(path, zarr_format=version, consolidated=False)
-    return path
-
-
-def chunk_file(path, name, number):
-    return path / name / (f"c/{number}" if (path / "zarr.json").exists() else str(number))
-
-
-@pytest.mark.parametrize("version", [2, 3])
-class TestAbsentChunks:
-    def test_of_floats_count_as_dropped(self, version, tmp_path):
-        path = write(tmp_path / "a", version, unit=np.arange(600) % 7, y=RNG.normal(size=600))
-        chunk_file(path, "y", 2).unlink()
-        summaries = mtl.summarize(path, "y ~ (1 | unit)")
-        assert (summaries.n_rows, summaries.n_dropped) == (500, 100)
-
-    @pytest.mark.parametrize("rows", [100, 130, 200, 250])
-    def test_that_held_unit_zero_are_read(self, version, rows, tmp_path):
-        unit = np.arange(1000) // rows
-        path = write(tmp_path / "a", version, unit=unit, post=(unit > 1).astype(int))
-        chunk_file(path, "unit", 0).unlink(missing_ok=True)
-        assert_same(read(path, ids=["unit"]), pd.DataFrame({"unit": unit, "post": 1 * (unit > 1)}))
-
-    @pytest.mark.parametrize(
-        ("unit", "number"),
-        [
-            (np.arange(600) // 30, 0),
-            (np.arange(600) // 30, 5),
-            (np.arange(600) // 110, 2),
-            (np.arange(600) // 100, 1),
-            (np.arange(600) // 250 + 1, 0),
-            (np.arange(600) % 100, 0),
-            (np.arange(600) % 7, 3),
-        ],
-    )
-    def test_of_other_ids_are_refused(self, version, unit, number, tmp_path):
-        path = write(tmp_path / "a", version, unit=unit, y=RNG.normal(size=600))
-        chunk_file(path, "unit", number).unlink()
-        for job in (
-            lambda: mtl.summarize(path, "y ~ (1 | unit)"),
-            lambda: mtl.convert(path, tmp_path / "b"),
-        ):
-            with pytest.raises(mtl.StoreError, match=r"unit/(c/)?\d is absent"):
-                job()
-
-    @pytest.mark.parametrize("y", [RNG.integers(0, 2, 600), RNG.poisson(9, 600)])
-    def test_of_an_integer_response_are_refused(self, version, y, tmp_path):
-        path = write(tmp_path / "a", version, unit=np.arange(600) % 7, y=y)
-        chunk_file(path, "y", 2).unlink()
-        with pytest.raises(mtl.StoreError, match=r"y/(c/)?2 is absent"):
-            mtl.summarize(path, "y ~ (1 | unit)")
-
-    def test_of_a_feature_that_was_zero_are_read(self, version, tmp_path):
-        deal = RNG.integers(0, 2, 600) * (np.arange(600) // 100 != 2)
-        path = write(tmp_path / "a", version, deal=deal, y=RNG.normal(size=600))
-        chunk_file(path, "deal", 2).unlink(missing_ok=True)
-        assert read(path, ["y", "deal"])["deal"].tolist() == deal.tolist()
-
-    def test_of_a_half_written_store_count_as_dropped(self, version, tmp_path):
-        path = write(tmp_path / "a", version, unit=np.arange(600) % 7, y=RNG.normal(size=600))
-        for name in ("unit", "y"):
-            chunk_file(path, name, 5).unlink()
-        assert mtl.summarize(path, "y ~ (1 | unit)").n_dropped == 100
-
-    @pytest.mark.parametrize("size", [0, 3, 40, -1])
-    def test_are_not_confused_with_cut_ones(self, version, size, tmp_path):
-        file = chunk_file(write(tmp_path / "a", version, y=RNG.normal(size=600)), "y", 4)
-        file.write_bytes(file.read_bytes()[:size])
-        with pytest.raises(mtl.StoreError, match=r"y/(c/)?4 is damaged"):
-            read(tmp_path / "a")
-
-
-def test_a_lost_shard_of_floats_that_default_to_zero_is_refused(tmp_path):
-    group = zarr.open_group(tmp_path / "a")
-    group.create_array("y", data=RNG.normal(size=600), chunks=(50,), shards=(200,))
-    (tmp_path / "a/y/c/1").unlink()
-    with pytest.raises(mtl.StoreError, match="y/c/1 is absent"):
-        read(tmp_path / "a")
-
-
 def test_arrays_of_unequal_length_are_refused(tmp_path):
-    path = write(tmp_path / "a", x=np.ones(300), y=np.ones(300))
+    dataset = xr.Dataset({"x": ("row", np.ones(300)), "y": ("row", np.ones(300))})
+    dataset.to_zarr(path := tmp_path / "a", consolidated=False)
     zarr.open_array(path / "y").resize(200)
     with pytest.raises(mtl.DataError, match="does not match the other variables"):
         read(path)
-
-
-@pytest.mark.parametrize("form", ["2.zarr", "3.zarr", "a.nc"])
-def test_cf_encodings(form, tmp_path):
-    times = pd.to_datetime(["2020-01-01", "2020-03-01", "2021-01-01"])
-    dataset = xr.Dataset(
-        {
-            "packed": ("row", [10.5, np.nan, 12.0]),
-            "filled": ("row", [1.0, 2.0, np.nan]),
-            "id": ("row", [2**60 + 1, -1, 2**60]),
-            "flag": ("row", [True, False, True]),
-            "time": ("row", times),
-        }
-    )
-    dataset["packed"].encoding = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 10.0}
-    dataset["packed"].encoding["_FillValue"] = -999
-    dataset["filled"].encoding = {"_FillValue": 1e20, "dtype": "f4"}
-    dataset["id"].encoding = {"_FillValue": -1}
-    if form == "a.nc":
-        dataset.to_netcdf(tmp_path / form)
-    else:
-        dataset.to_zarr(tmp_path / form, zarr_format=int(form[0]), consolidated=False)
-    expected = dataset.to_dataframe().assign(id=pd.array([2**60 + 1, None, 2**60], "Int64"))
-    assert_same(read(tmp_path / form, ids=["id"]), expected)
 
 
 def test_feature_arrays_are_named_by_label_or_place(tmp_path):
@@ -244,12 +144,96 @@ def test_yearly_netcdf_files_share_their_grid(grid, tmp_path):
     assert (summaries.n_rows, list(summaries.grid)) == (540, ["lat", "lon"])
 
 
-def test_times_that_are_no_dates_stay_numbers():
-    dataset = xr.Dataset({"t": ("row", [0.5, 1.5], {"units": "months since 1960-01-01"})})
-    assert read(dataset)["t"].tolist() == [0.5, 1.5]
-
-
 def test_variables_that_do_not_line_up_are_refused():
     dataset = xr.Dataset({"y": ("a", [1.0, 2.0]), "x": ("b", [1.0, 2.0])})
     with pytest.raises(mtl.DataError, match="do not line up"):
         read(dataset, ["y", "x"])
+
+
+def test_a_variable_over_one_dimension_twice_is_refused(tmp_path):
+    group = zarr.open_group(tmp_path / "a")
+    group.create_array("v", data=np.ones((3, 3)), dimension_names=["unit", "unit"])
+    with pytest.raises(mtl.DataError, match="one dimension twice"):
+        read(tmp_path / "a", ["v"])
+
+
+@pytest.mark.parametrize("form", ["memory", "coords", "dask", "netcdf", "zarr"])
+def test_time_bounds_are_no_columns(form, grid, tmp_path):
+    edges = np.stack([grid.time, grid.time + np.timedelta64(1, "D")], axis=1)
+    data = grid.assign(time_bnds=(("time", "nv"), edges)).copy(deep=True)
+    data.time.attrs["bounds"] = "time_bnds"
+    data.time.encoding["units"] = "days since 2000-01-01"
+    if form == "zarr":
+        data.to_zarr(data := tmp_path / "a.zarr", consolidated=False)
+    elif form != "memory":
+        data.to_netcdf(data := tmp_path / "a.nc")
+    if form in ("coords", "dask"):
+        options = {"decode_coords": "all"} if form == "coords" else {"chunks": {"time": 7}}
+        with xr.open_dataset(data, **options) as opened:
+            data = opened.load() if form == "coords" else opened.persist()
+    copy = read(mtl.convert(data, tmp_path / "rows.zarr"))
+    assert (len(copy), set(copy)) == (600, {"y", "z", "trend", "height", "time", "lat", "lon"})
+    assert read(data, ["time_bnds_1"])["time_bnds_1"].tolist() == list(edges[:, 1])
+    assert mtl.summarize(data, "y ~ month(time) + (1 | lat:lon)").n_rows == 540
+
+
+BIG = [2**60 + 1, None, 2**60 + 2, 2**63 - 1]
+MASKED = np.ma.MaskedArray([value or 0 for value in BIG], [False, True, False, False])
+NULLABLE = {
+    "list": lambda: BIG,
+    "tuple with NaN": lambda: tuple(value or np.nan for value in BIG),
+    "masked": lambda: MASKED,
+    "masked unsigned": lambda: MASKED.astype("u8"),
+    "masked dask": lambda: da.from_array(MASKED, chunks=2),
+    "extension array": lambda: pd.array(BIG, "Int64"),
+    "series": lambda: pd.Series(BIG, dtype="Int64"),
+    "arrow series": lambda: pd.Series(BIG, dtype="int64[pyarrow]"),
+    "index": lambda: pd.Index(BIG, dtype="Int64"),
+    "categorical": lambda: pd.Categorical(pd.array(BIG, "Int64")),
+    "dask series": lambda: dd.from_pandas(pd.Series(BIG, dtype="Int64"), npartitions=2),
+    "polars": lambda: pl.Series(BIG),
+    "arrow": lambda: pa.array(BIG),
+    "chunked arrow": lambda: pa.chunked_array([BIG[:1], BIG[1:]]),
+}
+
+
+@pytest.mark.parametrize("kind", NULLABLE)
+@pytest.mark.parametrize("beside", [np.ones, da.ones])
+def test_ids_with_gaps_in_a_mapping_stay_exact(kind, beside):
+    source = from_arrays({"unit": NULLABLE[kind](), "y": beside(4)})
+    assert cells(read(source, ids=["unit"])["unit"]) == BIG
+
+
+def test_pandas_types_in_a_dataset_stay_exact():
+    frame = pd.DataFrame({"unit": pd.array(BIG, "Int64"), "city": pd.Categorical([*"aba", None])})
+    frame.index = pd.date_range("2020", periods=4, tz="UTC", name="day")
+    expected = frame.tz_convert(None).reset_index()
+    assert_same(read(xr.Dataset.from_dataframe(frame), ids=["unit"]), expected)
+
+
+def test_a_column_of_uneven_arrays_is_refused():
+    with pytest.raises(mtl.DataError, match="'y' is no array"):
+        from_arrays({"y": [np.ones((2, 2)), np.ones((2, 3))]})
+
+
+def test_other_columns_of_a_mapping_keep_their_values_and_gaps():
+    days = pd.to_datetime(["2020-01-01", None])
+    columns = {
+        "count": pd.array([3, None], "Int8"),
+        "flag": pd.array([True, None], "boolean"),
+        "city": pl.Series(["Köln", None]),
+        "day": np.ma.MaskedArray(days.values[[0, 0]], [False, True]),
+        "X": pl.Series(np.eye(2)),
+        "unused": pa.array([[1], [2, 3]]),
+    }
+    expected = {"count": [3, None], "flag": [1, None], "city": ["Köln", None], "X_1": [0, 1]}
+    expected = pd.DataFrame(expected | {"day": days})
+    assert_same(read(from_arrays(columns), expected.columns), expected)
+
+
+def test_lazy_predictions_look_up_the_text_of_our_store(tmp_path):
+    unit = np.arange(90) % 3
+    rows = pd.DataFrame({"unit": np.array(["c", "b", "a"])[unit], "y": unit + RNG.normal(size=90)})
+    fit = mtl.fit(rows, "y ~ (1 | unit)", n_subgroups=1)
+    lazy = fit.predict(xr.open_zarr(mtl.convert(rows, tmp_path / "a.zarr")))
+    np.testing.assert_allclose(lazy, fit.predict(rows))
