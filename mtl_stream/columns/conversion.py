@@ -1,6 +1,10 @@
 """Arrow, pandas and NumPy values as the columns of a block."""
 
-from collections.abc import Iterable, Iterator
+import json
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from decimal import Context
 from typing import Any
 
 import numpy as np
@@ -13,12 +17,15 @@ from mtl_stream.columns.blocks import (
     Block,
     Coded,
     Column,
+    Numerals,
     Role,
     Roles,
     decoded,
     with_gaps,
 )
 from mtl_stream.errors import DataError
+
+EXACT_IN_FLOAT = 2**53  # from here on, neighbouring integers share a float
 
 
 def _unusable(name: str, kind: object) -> DataError:
@@ -35,7 +42,10 @@ def is_text(kind: pa.DataType) -> bool:
 
 def _levels(values: pa.Array, name: str) -> np.ndarray:
     if is_text(values.type):
-        return values.cast(pa.large_string()).to_numpy(zero_copy_only=False)
+        try:
+            return values.cast(pa.large_string()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            raise _unusable(name, "bytes that are not UTF-8 text") from None
     return decoded(from_arrow(values, name, "id"))
 
 
@@ -51,6 +61,36 @@ def _joined(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(array, pa.ChunkedArray):
         return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     return array
+
+
+def _spelt(array: pa.Array, spell: Callable[[Any], str]) -> Coded:
+    """Return a column of text, spelling each distinct value once."""
+    coded = pc.dictionary_encode(array)
+    return Coded(codes_of(coded), np.array([*map(spell, coded.dictionary.to_pylist())], object))
+
+
+def _from_decimals(array: pa.Array, name: str, role: Role) -> Column:
+    """Return floats for values, and for what may be ids, integers or every digit as text."""
+    if role in ("id", "copy"):
+        with suppress(pa.ArrowInvalid):  # a fraction, or more than 64 bits
+            return from_arrow(array.cast(pa.decimal256(76, 0)).cast(pa.int64()), name, role)
+    floats = from_arrow(array.cast(pa.float64()), name, role)
+    if role != "id" and not (role == "copy" and np.any(np.abs(floats) >= EXACT_IN_FLOAT)):  # type: ignore[arg-type]
+        return floats
+    # With no zeros after the point, a whole id is spelt as in the blocks that hold integers.
+    exact = array.cast(pa.decimal256(76, array.type.scale))
+    text = _spelt(exact, lambda value: format(value.normalize(Context(76)), "f"))
+    return Numerals(text.codes, text.values)
+
+
+def _from_extension(array: pa.Array, kind: str, details: bytes, name: str, role: Role) -> Column:
+    """Return the column for the stored values of an extension type, spelt as in a DataFrame."""
+    if kind == "arrow.uuid":
+        return _spelt(array, lambda value: str(uuid.UUID(bytes=value)))
+    if kind == "pandas.period":
+        frequency = json.loads(details)["freq"]
+        return _spelt(array, lambda value: str(pd.Period(ordinal=value, freq=frequency)))
+    return from_arrow(array, name, role)
 
 
 def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Column:
@@ -73,12 +113,10 @@ def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Colu
     if pa.types.is_null(kind) or pa.types.is_float16(kind):
         return from_arrow(array.cast(pa.float32()), name, role)
     if pa.types.is_decimal(kind):
-        whole = kind.scale == 0 and role in ("id", "copy")
-        try:
-            array = array.cast(pa.int64() if whole else pa.float64())
-        except pa.ArrowInvalid:
-            array = array.cast(pa.string())
-        return from_arrow(array, name, role)
+        return _from_decimals(array, name, role)
+    if isinstance(kind, pa.BaseExtensionType):
+        details = getattr(kind, "__arrow_ext_serialize__", bytes)()
+        return _from_extension(array.storage, kind.extension_name, details, name, role)
     if pa.types.is_time(kind):
         return from_arrow(array.cast(pa.string()), name, role)
     if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
@@ -130,7 +168,12 @@ def from_batches(batches: Iterable[pa.RecordBatch], roles: Roles) -> Iterator[Bl
     """Yield the columns that `roles` names."""
     shared = {name: SharedLevels(name) for name in roles}
 
-    def read(array: pa.Array, name: str) -> Column:
+    def read(batch: pa.RecordBatch, name: str) -> Column:
+        array, notes = batch.column(name), batch.field(name).metadata or {}
+        # Until a library registers its extension type, only the field's metadata name it.
+        if (kind := notes.get(b"ARROW:extension:name")) and not hasattr(array, "storage"):
+            details = notes.get(b"ARROW:extension:metadata", b"")
+            return _from_extension(array, kind.decode(), details, name, roles[name])
         if is_text(getattr(array.type, "value_type", array.type)) and not pa.types.is_nested(
             array.type
         ):
@@ -139,7 +182,7 @@ def from_batches(batches: Iterable[pa.RecordBatch], roles: Roles) -> Iterator[Bl
 
     for batch in batches:
         if batch.num_rows:
-            yield {name: read(batch.column(name), name) for name in roles}
+            yield {name: read(batch, name) for name in roles}
 
 
 def from_numpy(values: np.ndarray, name: str, role: Role) -> Column:

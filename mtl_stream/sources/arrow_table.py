@@ -8,7 +8,11 @@ import pyarrow as pa
 
 from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
 from mtl_stream.columns.conversion import block_rows, from_batches
+from mtl_stream.io.location import Location
 from mtl_stream.sources.base import Parts, Source, split_rows
+
+# For a table that another library reads, from files that are not known here.
+guard = Location(None, "", "the table").guard
 
 
 def _table_blocks(table: pa.Table, roles: Roles) -> Iterator[Block]:
@@ -16,15 +20,17 @@ def _table_blocks(table: pa.Table, roles: Roles) -> Iterator[Block]:
 
 
 def _dataset_blocks(dataset: Any, roles: Roles) -> Iterator[Block]:
-    batches = dataset.to_batches(
-        columns=list(roles), batch_size=BLOCK_ROWS, batch_readahead=2, fragment_readahead=1
-    )
-    return from_batches(batches, roles)
+    with guard():
+        batches = dataset.to_batches(
+            columns=list(roles), batch_size=BLOCK_ROWS, batch_readahead=2, fragment_readahead=1
+        )
+        yield from from_batches(batches, roles)
 
 
 def _query_blocks(query: Any, roles: Roles) -> Iterator[Block]:
-    for frame in query.select(list(roles)).collect_batches(chunk_size=BLOCK_ROWS):
-        yield from _table_blocks(frame.to_arrow(), roles)
+    with guard():
+        for frame in query.select(list(roles)).collect_batches(chunk_size=BLOCK_ROWS):
+            yield from _table_blocks(frame.to_arrow(), roles)
 
 
 class ArrowSource(Source):
@@ -32,7 +38,8 @@ class ArrowSource(Source):
 
     def __init__(self, data: Any) -> None:
         self._data, self._polars = data, hasattr(data, "collect_schema")
-        self.names = data.collect_schema().names() if self._polars else data.schema.names
+        with guard():
+            self.names = data.collect_schema().names() if self._polars else data.schema.names
         self.n_rows = len(data) if hasattr(data, "__len__") else None
 
     def parts(self, roles: Roles, n_parts: int) -> Parts:

@@ -33,6 +33,8 @@ _BAND = re.compile(r"\d+ ?\+|[<>]=? ?\d+|\d+ ?[-\u2013] ?\d+")
 _MOST_BANDS = 12
 _DOTTED = re.compile(r"\d+\.\d\d?\.\d")  # dates and versions
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# A spreadsheet shows a number of twelve or more digits like this, and saves what it shows.
+_ROUNDED = r"^\s*\d[.,]\d+[eE]\+(1[1-9]|[2-9]\d)\s*$"
 _FRACTION = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
 
 
@@ -166,11 +168,14 @@ def _numbers(cells: pa.Array, name: str, role: Role, decimal: str | None) -> Col
         except CellError:
             if _first(cells, r"\d[.,]\d") >= 0:  # otherwise ids such as 17 and 17b
                 raise
-    return _numerals(cells, name, decimal)
+    return _numerals(cells, name, role, decimal)
 
 
-def _numerals(cells: pa.Array, name: str, decimal: str | None) -> Coded:
+def _numerals(cells: pa.Array, name: str, role: Role, decimal: str | None) -> Coded:
     text = _text(cells, name, _MARKERS)
+    if role == "id" and _first(pa.array(text.values, pa.string()), _ROUNDED) >= 0:
+        reason = "is an id that has lost digits; save long ids as text"
+        raise CellError(cells, _first(cells, _ROUNDED), reason)
     return text if decimal == "," and _first(cells, ",") >= 0 else Numerals(text.codes, text.values)
 
 
@@ -189,7 +194,7 @@ def read_cells(
     if kind == "number":
         return _numbers(cells, name, role, decimal)
     if kind == "numerals":
-        return _numerals(cells, name, decimal)
+        return _numerals(cells, name, role, decimal)
     if kind == "text" or role == "id":
         return _text(cells, name, [""] if kind == "text" else _MARKERS)
     cells = _without_markers(cells)

@@ -20,6 +20,7 @@ from mtl_stream.columns.blocks import (
     rearranged,
     with_gaps,
 )
+from mtl_stream.columns.conversion import EXACT_IN_FLOAT
 from mtl_stream.errors import DataError
 from mtl_stream.sources.cells import CellError, numbers_of
 from mtl_stream.sources.store_layout import ArrayFiles
@@ -28,7 +29,6 @@ from mtl_stream.sources.store_layout import ArrayFiles
 MAX_LEVELS = 1 << 20
 
 _NO_TEXT = "\uffff"  # a code point that Unicode reserves for such use
-_EXACT_IN_FLOAT = 2**53
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,19 @@ class ColumnWriter:
                 f"Column {self.name!r} holds both missing values and {form.missing}, which is how "
                 "a store marks them. Make the column text."
             )
+        if column.dtype.kind == "M" and column.dtype != form.dtype:
+            self._check_range(column)
         return np.ma.filled(column.astype(form.dtype, copy=False), form.missing)
+
+    def _check_range(self, times: np.ndarray) -> None:
+        """Refuse times that would wrap around in the finer unit of other rows."""
+        tick = np.ones(1, times.dtype).astype(self._form.dtype).view(np.int64)
+        most = np.iinfo(np.int64).max // tick
+        if (far := ~np.isnat(times) & (np.abs(times.view(np.int64)) > most)).any():
+            raise DataError(
+                f"Column {self.name!r} holds {times[far][0]}, and times in {self._form.dtype}, "
+                "which cannot reach it. Give it one unit, or leave it out with columns=."
+            )
 
     def _as_floats(self, numerals: np.ndarray) -> np.ndarray:
         try:
@@ -152,7 +164,7 @@ class ColumnWriter:
         return numbers
 
     def _check_exact(self, integers: np.ndarray) -> None:
-        if len(integers) and max(-int(integers.min()), int(integers.max())) >= _EXACT_IN_FLOAT:
+        if len(integers) and max(-int(integers.min()), int(integers.max())) >= EXACT_IN_FLOAT:
             raise self._mixture("integers too long for a float")
 
     def _mixture(self, other: str) -> DataError:

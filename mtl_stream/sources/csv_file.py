@@ -3,11 +3,10 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,48 +25,31 @@ from mtl_stream.sources.cells import (
     read_cells,
 )
 from mtl_stream.sources.dialect import Dialect, sniff
-
-ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-FSSPEC_CODECS = {".xz": "xz", ".zip": "zip"}
+from mtl_stream.sources.file_bytes import TextFile, text_options
 
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 _HEAD_BYTES = 1 << 18
 _BLOCK_BYTES = 1 << 21
 _LEAST_PART_BYTES = 1 << 24
 
-
-def _suffix(location: Location) -> str:
-    return "." + location.name.rpartition(".")[2].lower()
-
-
-@contextmanager
-def _stream(location: Location, start: int = 0, stop: int | None = None) -> Iterator[pa.NativeFile]:
-    """Open the decompressed bytes from `start`. Only a plain file can have a `stop`."""
-    with location.guard(), ExitStack() as stack:
-        if codec := FSSPEC_CODECS.get(_suffix(location)):
-            raw = stack.enter_context(location.fs.open(location.path, compression=codec))
-            stream = pa.PythonFile(raw, "r")
-        else:
-            stream = stack.enter_context(location.open())
-        if codec := ARROW_CODECS.get(_suffix(location)):
-            stream = pa.CompressedInputStream(stream, codec)
-        if stop is None:
-            stream.read(start)
-        yield stream if stop is None else stream.get_stream(start, stop - start)
+# Yields the text cells of some columns, for one stretch of a file.
+Batches: TypeAlias = Callable[[Sequence[str]], Iterator[pa.RecordBatch]]
 
 
-class _Reader:
-    """Reads a range of one file's bytes."""
+@dataclass(frozen=True)
+class _Stretch:
+    """The rows in a range of one file's bytes."""
 
-    def __init__(self, location: Location, dialect: Dialect, roles: Roles, kinds: Kinds) -> None:
-        self._location, self._roles, self._kinds = location, roles, kinds
-        self._dialect = replace(dialect, sample=[])
+    file: TextFile
+    dialect: Dialect
+    start: int
+    stop: int | None
 
-    def _options(self, ragged: list[str]) -> dict[str, Any]:
-        dialect = self._dialect
+    def _options(self, columns: Sequence[str], ragged: list[str]) -> dict[str, Any]:
+        dialect = self.dialect
 
         def on_ragged(row: pa.csv.InvalidRow) -> str:
-            if not row.text.strip(f' \t\r"\x1a{dialect.separator}') or row.text.startswith("#"):
+            if dialect.is_no_row(row.text):
                 return "skip"
             ragged.append(f"{row.actual_columns} cells, {row.text[:80]!r}")
             return "error"
@@ -80,36 +62,41 @@ class _Reader:
                 delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=on_ragged
             ),
             "convert_options": pa.csv.ConvertOptions(
-                include_columns=list(self._roles),
-                column_types=dict.fromkeys(self._roles, pa.string()),
+                include_columns=list(columns),
+                column_types=dict.fromkeys(columns, pa.string()),
                 null_values=["", "NA"] if dialect.quotes_text else [""],
                 strings_can_be_null=True,
                 quoted_strings_can_be_null=False,
             ),
         }
 
-    def batches(self, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
+    def __call__(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         ragged: list[str] = []
-        with _stream(self._location, start, stop) as stream:
+        with self.file.open(self.start, self.stop) as stream:
             try:
-                with pa.csv.open_csv(stream, **self._options(ragged)) as reader:
+                with pa.csv.open_csv(stream, **self._options(columns, ragged)) as reader:
                     yield from (batch for batch in reader if batch.num_rows)
             except pa.ArrowInvalid as error:
                 if ragged:
                     raise DataError(
-                        f"{self._location} has {len(self._dialect.names)} columns and a row of "
+                        f"{self.file.location} has {len(self.dialect.names)} columns and a row of "
                         f"{ragged[0]}. Mend or remove that row."
                     ) from None
                 if "UTF8" in str(error):
-                    raise DataError(f"{self._location} is not UTF-8. Save it as UTF-8.") from None
+                    raise self.file.undecodable() from None
                 if "Empty CSV" not in str(error):
                     raise
 
+
+class _Reader:
+    """Turns the text cells of one file into blocks."""
+
+    def __init__(self, location: Location, roles: Roles, kinds: Kinds, decimal: str | None) -> None:
+        self._location, self._roles, self._kinds, self._decimal = location, roles, kinds, decimal
+
     def _column(self, cells: pa.Array, name: str, row: int | None) -> Column:
         try:
-            return read_cells(
-                cells, name, self._roles[name], self._kinds.get(name), self._dialect.decimal
-            )
+            return read_cells(cells, name, self._roles[name], self._kinds.get(name), self._decimal)
         except CellError as error:
             where = "" if row is None else f", row {row + error.row + 1:,} below the header,"
             raise DataError(
@@ -125,27 +112,38 @@ class _Reader:
             if _TOTAL.fullmatch(last) and pc.index(cells, last).as_py() == len(cells) - 1:
                 raise DataError(f"{self._location} ends with a row of totals, {last!r}. Remove it.")
 
-    def __call__(self, start: int, stop: int | None) -> Iterator[Block]:
-        row, batch = 0 if start == self._dialect.start else None, None
-        for batch in self.batches(start, stop):
+    def __call__(self, batches: Batches, *, first: bool, last: bool) -> Iterator[Block]:
+        row, batch = 0 if first else None, None
+        for batch in batches(list(self._roles)):
             yield {name: self._column(batch.column(name), name, row) for name in self._roles}
             row = None if row is None else row + batch.num_rows
-        if batch is not None and stop in (None, self._location.size()):
+        if batch is not None and last:
             self._refuse_totals(batch)
 
 
 class CsvSource(StoredSource):
-    """One file of delimited text."""
+    """One file of delimited text. Other files of text cells differ in how these are found."""
 
     agreed: Kinds | None = None
     """What the columns hold in the files that this one is read with."""
 
     def __init__(self, location: Location, opening: Opening) -> None:
         super().__init__(location, opening)
-        with _stream(location) as stream:
-            head = stream.read(_HEAD_BYTES)
-        self._dialect = sniff(head, whole=len(head) < _HEAD_BYTES, shown=str(location))
-        self.names = self._dialect.names
+        self._file, self._separator = self._text()
+        self._read_head()
+
+    def _text(self) -> tuple[TextFile, str | None]:
+        """Return the text, and its separator if that is known."""
+        encoding, separator = text_options(self.opening.read_options)
+        return TextFile(self.location, encoding), separator
+
+    def _read_head(self) -> None:
+        head = self._file.head(_HEAD_BYTES)
+        try:
+            self._dialect = sniff(head, self._separator, len(head) < _HEAD_BYTES, self.shown)
+        except UnicodeError:
+            raise self._file.undecodable() from None
+        self.names, self._decimal = self._dialect.names, self._dialect.decimal
 
     def table_names(self) -> Sequence[str]:
         # A separator at the end of every line makes a column with no name and no values.
@@ -153,15 +151,17 @@ class CsvSource(StoredSource):
         blank = blank and not any(self._dialect.cells(self.names[-1]))
         return self.names[:-1] if blank else self.names
 
+    def _sample(self, name: str) -> pa.Array:
+        return pa.array(self._dialect.cells(name), pa.string())
+
     def _scan(self, name: str) -> Iterator[pa.Array]:
-        reader = _Reader(self.location, self._dialect, {name: "id"}, {})
-        return (batch.column(name) for batch in reader.batches(self._dialect.start, None))
+        return (batch.column(name) for whole in self._stretches(1) for batch in whole([name]))
 
     def survey(self, roles: Roles, *, scan: bool) -> Kinds:
         """Return what the columns hold, by their first cells or, with `scan`, by every id."""
         kinds = {}
         for name, role in roles.items():
-            cells = pa.array(self._dialect.cells(name), pa.string())
+            cells = self._sample(name)
             kind = kind_of(sample := cells.to_pylist())
             if kind is None and any(sample):  # NA may yet turn out to be a country
                 later = (kind_of(pc.unique(c).drop_null().to_pylist()) for c in self._scan(name))
@@ -184,20 +184,29 @@ class CsvSource(StoredSource):
 
     def _cuts(self, n_parts: int) -> list[int | None]:
         start = self._dialect.start
-        if _suffix(self.location) in ARROW_CODECS | FSSPEC_CODECS or self._dialect.multiline:
+        if self._dialect.multiline or not self._file.is_divisible():
             return [start, None]
-        with _stream(self.location) as file:
+        with self._file.open() as file:
             size = file.size()
             count = min(n_parts, size // _LEAST_PART_BYTES)
             cuts = [self._row_after(file, size * i // count) for i in range(1, count)]
         return [start, *filter(None, cuts), size]
 
+    def _stretches(self, n_parts: int) -> list[Batches]:
+        dialect, spans = replace(self._dialect, sample=[]), itertools.pairwise(self._cuts(n_parts))
+        return [_Stretch(self._file, dialect, start or 0, stop) for start, stop in spans]
+
     def parts(self, roles: Roles, n_parts: int) -> Parts:
         agreed = self.agreed
-        kinds = self.survey(roles, scan=agreed is None and self.location.size() <= SCAN_BYTES)
+        scan = agreed is None and (self.location.size() or 0) <= SCAN_BYTES  # a server may not say
+        kinds = self.survey(roles, scan=scan)
         # The other files decide an id's spelling, and what this file's cells leave open.
         for name, kind in (agreed or {}).items():
             if name not in kinds or (roles[name] == "id" and kinds[name] == "number"):
                 kinds[name] = kind
-        reader = _Reader(self.location, self._dialect, roles, kinds)
-        return [partial(reader, *span) for span in itertools.pairwise(self._cuts(n_parts))]  # type: ignore[arg-type]
+        reader = _Reader(self.location, roles, kinds, self._decimal)
+        stretches = self._stretches(n_parts)
+        return [
+            partial(reader, stretch, first=stretch is stretches[0], last=stretch is stretches[-1])
+            for stretch in stretches
+        ]

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from mtl_stream.errors import DataError
 from mtl_stream.sources.cells import decimal_mark, is_number_like
 
 _SEPARATORS = "\t;|,"
-_SAMPLE_ROWS = 100
+SAMPLE_ROWS = 100
+_COMMENT = re.compile(r"#+(\s|$)")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Dialect:
     decimal: str | None
     quotes_text: bool  # as R does, so that a bare NA is missing and "NA" is text
     multiline: bool
+    hashed: bool  # some rows start with #
+
+    def is_no_row(self, line: str) -> bool:
+        """Return whether a line of the wrong width is blank, or a comment that no row resembles."""
+        comment = _COMMENT.match(line) and not self.hashed and self.separator not in line
+        return bool(comment) or not line.strip(f' \t\r"\x1a{self.separator}')
 
     def cells(self, name: str) -> list[str]:
         """Return the first cells of a column."""
@@ -39,7 +47,7 @@ def _records(lines: list[str], separator: str) -> list[tuple[list[str], int]]:
     """Return the rows that are not blank or comments, each with the count of lines to its end."""
     reader, records = csv.reader(lines, delimiter=separator), []
     try:
-        for row in itertools.islice(reader, _SAMPLE_ROWS):
+        for row in itertools.islice(reader, SAMPLE_ROWS):
             records.append((row, reader.line_num))
     except csv.Error:  # a field past the module's limit
         pass
@@ -65,16 +73,15 @@ def _header(rows: list[list[str]]) -> tuple[int, int]:
     return place - uneven, width
 
 
-def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
-    """Return the layout of the file that starts with `head`, and ends there if `whole`."""
-    if b"\0" in head[:1024]:
-        raise DataError(
-            f"{shown} is not UTF-8 text. Save it as CSV in UTF-8, or as Parquet, Zarr or NetCDF."
-        )
+def sniff(head: bytes, given: str | None, whole: bool, shown: str) -> Dialect:
+    """Return the layout of the file that starts with `head`, and ends there if `whole`.
+
+    `given` is the separator, if known. A header that is not UTF-8 raises a UnicodeError.
+    """
     text = head.decode("utf-8-sig", "surrogateescape")
     lines = io.StringIO(text, newline="").readlines()[: None if whole else -1]
     candidates = []
-    for separator in [mark for mark in _SEPARATORS if mark in text] or [","]:
+    for separator in given or [mark for mark in _SEPARATORS if mark in text] or [","]:
         if records := _records(lines, separator):
             rows = [row for row, _ in records]
             place, width = _header(rows)
@@ -86,11 +93,11 @@ def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
     _, separator, records, place, width = max(candidates, key=lambda candidate: candidate[0])
 
     (header, end), rows = records[place], [row for row, _ in records[place + 1 :]]
-    names = [" ".join(name.split()).encode(errors="replace").decode() for name in header]
-    if width == 1 and " " in names[0]:
+    names = [" ".join(name.split()).encode().decode() for name in header]
+    if width == 1 and re.search(rf"[ \x01:{_SEPARATORS}]", names[0]):
         raise DataError(
             f"{shown} seems to have one column. Separate its columns with commas, semicolons, "
-            "tabs or bars."
+            "tabs or bars, or name the separator with read_options={'sep': ...} or --sep."
         )
     if all(is_number_like(name) for name in names if name) and names != [
         str(i) for i in range(width)
@@ -117,4 +124,5 @@ def sniff(head: bytes, *, whole: bool, shown: str) -> Dialect:
         decimal=decimal if separator == ";" else decimal or ".",
         quotes_text=all(f'"{name}"' in lines[end - 1] for name in header),
         multiline=any("\n" in cell for row in rows for cell in row),
+        hashed=any(row[0].startswith("#") for row in rows),
     )

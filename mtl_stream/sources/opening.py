@@ -13,8 +13,9 @@ import pyarrow as pa
 from mtl_stream.columns.conversion import from_numpy
 from mtl_stream.errors import DataError
 from mtl_stream.io.location import Location, locate
-from mtl_stream.sources.arrow_table import ArrowSource
+from mtl_stream.sources.arrow_table import ArrowSource, guard
 from mtl_stream.sources.base import Opening, Source
+from mtl_stream.sources.file_bytes import text_options
 from mtl_stream.sources.many import UNIT, ManySource, Member
 from mtl_stream.sources.pandas_frame import DaskFrameSource, PandasSource
 from mtl_stream.sources.paths import member_at, open_path
@@ -59,7 +60,8 @@ def _open_mapping(data: Mapping[Any, Any], opening: Opening) -> Source:
     if not values or not all(map(_is_column, values)):
         return _open_tables(values, list(data), opening)
     if all(_is(value, "pandas", "Series") for value in values):
-        return open_source(pd.DataFrame(data))
+        with guard():
+            return open_source(pd.DataFrame(data))
     from mtl_stream.sources.xarray_data import from_arrays
 
     return from_arrays(data)
@@ -67,6 +69,7 @@ def _open_mapping(data: Mapping[Any, Any], opening: Opening) -> Source:
 
 def open_source(data: Any, opening: Opening = Opening()) -> Source:
     """Return the source for a path, a glob, a URL, an object in memory, or several of them."""
+    text_options(opening.read_options)  # a mistake is refused whatever the format
     if isinstance(data, Source):
         return data
     if isinstance(data, str | os.PathLike | Location):
@@ -82,7 +85,8 @@ def open_source(data: Any, opening: Opening = Opening()) -> Source:
     if _is(data, "pyarrow", "Dataset") or _is(data, "polars", "DataFrame", "LazyFrame"):
         return ArrowSource(data)
     if hasattr(data, "__arrow_c_stream__") and type(data).__name__ != "Series":
-        return ArrowSource(pa.table(data))
+        with guard():
+            return ArrowSource(pa.table(data))
     if _is(data, "zarr", "Group") and hasattr(data.store, "root"):
         return open_source(data.store.root / data.path, opening)
     if isinstance(data, Mapping):

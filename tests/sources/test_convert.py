@@ -56,7 +56,7 @@ def test_xarray_opens_the_store(store, tmp_path):
     plain = ["unit", "y", "single", "count", "flag", "day"]
     assert_same(dataset[plain].to_dataframe(), FRAME[plain])
     assert dataset["city_levels"].values[dataset["city"].values[0]] == "Köln"
-    assert dataset.attrs["format_version"] == 1
+    assert dataset.attrs["format_version"] == 2
     assert_same(read(dataset), FRAME)
     dataset.isel(row=slice(7)).to_zarr(tmp_path / "cut.zarr", consolidated=False)
     assert_same(read(tmp_path / "cut.zarr"), FRAME[:7])

@@ -61,8 +61,11 @@ def test_saved_forms_give_the_clean_rows(text, save):
     [
         ("", "is empty"),
         ("1,2\n3,4\n", "names the columns"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (CLEAN.replace("A", "É").encode("latin-1"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8.*read_options.*--encoding"),
+        (CLEAN.replace("site", "cité").encode("cp1252"), "not UTF-8.*read_options.*--encoding"),
+        (CLEAN.replace("A", "É").encode("cp1252"), "not UTF-8.*read_options.*--encoding"),
+        *((CLEAN + row, "Mend or remove") for row in ("#4,1,2,3", "# 4,1", "#4", "#N/A,1")),
+        (CLEAN.replace("A", "# 1") + "# 4", "Mend or remove"),
         (CLEAN.replace(",", " "), "one column"),
         (CLEAN + "D,4", "3 columns and a row of 2 cells, 'D,4'"),
         (CLEAN.replace("3,30", "three,30"), "'y' .* row 3 .* 'three'"),
@@ -77,6 +80,34 @@ def test_saved_forms_give_the_clean_rows(text, save):
 def test_ambiguous_forms_name_the_cause(text, message, save):
     with pytest.raises(mtl.DataError, match=message):
         read(save(text))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "utf-8-sig"])
+def test_an_encoding_and_a_separator_can_be_named(encoding, save, small_blocks):
+    path = save(("Été\ncité:y\n" + "Zürich €:1.5\n" * 1000).encode(encoding))
+    got = read(path, read_options={"encoding": encoding, "sep": ":"})
+    assert_same(got, pd.DataFrame({"cité": ["Zürich €"] * 1000, "y": 1.5}))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"encoding": name}, "encoding .* is unknown") for name in ("ansi!", "hex", 8, "")),
+        *(({"sep": mark}, "one ASCII mark") for mark in ("", ";;", "\n", '"', "é", 1)),
+        ({"encoding": "ascii"}, "is not ASCII text"),
+        ({"sep": ";"}, "one column"),
+    ],
+)
+def test_wrong_read_options_are_refused(options, message, save):
+    with pytest.raises(mtl.MtlError, match=message):
+        read(save(CLEAN.replace("A", "É")), read_options=options)
+
+
+def test_ids_that_a_spreadsheet_rounded_are_refused(save):
+    path = save("id,y\n1.23457E+17,1\n1.23457E+17,2\n")
+    with pytest.raises(mtl.DataError, match="lost digits"):
+        read(path, ids=["id"])
+    assert read(path)["id"].tolist() == [1.23457e17] * 2
 
 
 def test_a_cut_archive_is_an_error(tmp_path):

@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import dask.array as da
 import dask.dataframe as dd
+import deltalake
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -112,6 +113,12 @@ SOURCES = {
     "hive": written("a", lambda path: FRAME.to_parquet(path, partition_cols=["unit"])),
     "parquet for each unit": files("parquet", pd.DataFrame.to_parquet),
     "csv for each unit": files("csv", pd.DataFrame.to_csv),
+    "feather": written("a.feather", lambda path: FRAME.to_feather(path, chunksize=130)),
+    "arrow stream": written("a.arrow", lambda path: pl.from_pandas(FRAME).write_ipc_stream(path)),
+    "feather for each unit": files("arrow", lambda rows, path, index: rows.to_feather(path)),
+    "json lines": written("a.jsonl", lambda path: pl.from_pandas(FRAME).write_ndjson(path)),
+    "stata": written("a.dta", lambda path: FRAME.to_stata(path, write_index=False, version=118)),
+    "delta": written("a", lambda path: deltalake.write_deltalake(path, FRAME)),
     "csv": csv("a.csv"),
     "tsv": csv("a.tsv", sep="\t"),
     "european csv": csv("a.csv", sep=";", decimal=",", encoding="utf-8-sig"),
@@ -136,7 +143,20 @@ def test_every_source_gives_the_same_rows_and_fit(name, tmp_path, reference):
     pd.testing.assert_frame_equal(fit.unit_coefs, reference.unit_coefs, rtol=1e-7)
 
 
-@pytest.mark.parametrize("name", ["zarr shards", "our store", "netcdf 4", "hive", "csv gz"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "zarr shards",
+        "our store",
+        "netcdf 4",
+        "hive",
+        "csv gz",
+        "feather",
+        "json lines",
+        "stata",
+        "delta",
+    ],
+)
 def test_parts_travel_and_sources_convert(name, tmp_path):
     source = open_source(SOURCES[name](tmp_path))
     parts = pickle.loads(pickle.dumps(source.parts({"y": "value"}, 2)))
@@ -216,7 +236,7 @@ def test_ids_agree_across_files(tmp_path):
 def test_a_file_for_namibia_alone_keeps_its_country(tmp_path):
     (tmp_path / "namibia.csv").write_text("country,y\nNA,1\n")
     (tmp_path / "zambia.csv").write_text("country,y\nZM,1\n")
-    for data in (tmp_path, mtl.convert(tmp_path, tmp_path / "all.zarr")):
+    for data in (tmp_path, mtl.convert(tmp_path, tmp_path / "_all.zarr")):
         assert read(data)["country"].tolist() == ["NA", "ZM"]
 
 
@@ -243,13 +263,14 @@ def test_fingerprint_follows_the_files(tmp_path):
     [
         ({"sales.csv": "y,x\n1,2"}, "sale.csv", "does not exist. Did you mean 'sales.csv'"),
         ({}, "*.csv", "No file matches"),
-        ({}, "", "holds no Parquet, CSV or NetCDF"),
+        ({}, "", "holds no table"),
         ({"a.csv": "y,x\n1,2", "a.parquet": ""}, "", "both CSV and Parquet"),
         ({"a.csv": "y,x\n1,2", "a.tsv": ""}, "", "twice"),
         ({"a.csv": "y,x\n1,2", "b.csv": "y,z\n1,2"}, "", r"b\.csv has no column 'x'"),
         ({"a.parquet": "PAR1 cut short"}, "a.parquet", r"Cannot read .*a\.parquet"),
-        ({"a.xlsx": "PK"}, "a.xlsx", "not Zarr, Parquet, CSV or NetCDF"),
-        ({"a.parquet": "", "_delta_log/0.json": ""}, "", "Delta or Iceberg"),
+        ({"a.xlsx": "PK"}, "a.xlsx", r"Cannot read .*a\.xlsx"),
+        ({"a.sav": "$FL2\0"}, "a.sav", "is not Zarr, Parquet"),
+        ({"a.parquet": "", "_delta_log/0.json": ""}, "", "not a Delta table"),
     ],
 )
 def test_unreadable_paths_name_the_cause(contents, path, message, tmp_path):
