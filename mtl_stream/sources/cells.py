@@ -25,8 +25,8 @@ _MARKERS += ["None"]
 
 # Generous, so that `$1,200` and `5%` are refused as numbers and do not pass as categories.
 _NUMBER_LIKE = re.compile(
-    r"['(]?[-+\u2212]?[$€£¥]? ?[-+\u2212]?(?:[.,]?\d[\d.,'\u2019\s]*(?:[eE][-+]?\d+)?|inf|Inf)"
-    r"\s?[%$€£¥)-]?"
+    r"['(]?[-+\u2212]?[$€£¥]? ?[-+\u2212]?(?:[.,]?\d[\d.,'\u2019\s]*(?:[eE][-+]?\d+)?"
+    r"|inf|Inf(?:inity)?)\s?[%$€£¥)-]?"
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.]*(?:Z|[-+][\d:]+)?)?")
 _BAND = re.compile(r"\d+ ?\+|[<>]=? ?\d+|\d+ ?[-\u2013] ?\d+")

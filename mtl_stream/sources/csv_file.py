@@ -82,7 +82,8 @@ class _Stretch:
                         f"{self.file.location} has {len(self.dialect.names)} columns and a row of "
                         f"{ragged[0]}. Mend or remove that row."
                     ) from None
-                if "UTF8" in str(error):
+                # Arrow cannot hand over a ragged row that is not UTF-8, and reports it itself.
+                if re.search(r"UTF8|Expected \d+ columns", str(error)):
                     raise self.file.undecodable() from None
                 if "Empty CSV" not in str(error):
                     raise

@@ -53,7 +53,8 @@ def _cells(records: list[Record], name: str, file: TextFile) -> pa.Array:
         )
     if bool in kinds:
         cells = [json.dumps(cell) if isinstance(cell, bool) else cell for cell in cells]
-    return pa.array(cells, pa.string())
+    with file.location.guard():  # an escape can spell half of a character
+        return pa.array(cells, pa.string())
 
 
 def _batches(file: TextFile, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:

@@ -103,6 +103,12 @@ def test_wrong_read_options_are_refused(options, message, save):
         read(save(CLEAN.replace("A", "É")), read_options=options)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_footer_in_another_encoding_is_named(save):
+    with pytest.raises(mtl.DataError, match="--encoding"):
+        read(save((CLEAN + "# © Météo\n").encode("cp1252")))
+
+
 def test_ids_that_a_spreadsheet_rounded_are_refused(save):
     path = save("id,y\n1.23457E+17,1\n1.23457E+17,2\n")
     with pytest.raises(mtl.DataError, match="lost digits"):

@@ -1,6 +1,7 @@
 """Which files of a folder, a glob, an archive or a versioned table are read."""
 
 import gzip
+import shutil
 import zipfile
 
 import deltalake
@@ -93,6 +94,13 @@ def test_a_zip_is_read_if_it_holds_one_table(tmp_path):
         archive.writestr("export/b.csv", CSV)
     with pytest.raises(mtl.DataError, match=r"2 files, among them export/a\.csv and export/b\.csv"):
         read(path)
+
+
+def test_a_zip_of_a_store_is_a_store(tmp_path):
+    store = mtl.convert(ROWS, tmp_path / "a.zarr")
+    shutil.make_archive(tmp_path / "zipped" / "a.zarr", "zip", store)
+    for data in ("zipped/a.zarr.zip", "zipped"):
+        assert read(tmp_path / data)["y"].equals(ROWS["y"])
 
 
 @pytest.fixture

@@ -97,7 +97,12 @@ def test_json_lines_may_change_as_they_go(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"y": 1}\n\n{"y": ', "Line 3 of"), ('[{"y": 1}]', "not one JSON object"), ("\n", "empty")],
+    [
+        ('{"y": 1}\n\n{"y": ', "Line 3 of"),
+        ('[{"y": 1}]', "not one JSON object"),
+        ("\n", "empty"),
+        ('{"y": "\\ud800"}', "Cannot read"),
+    ],
 )
 def test_other_json_names_the_cause(text, message, tmp_path):
     (tmp_path / "a.json").write_text(text)
