@@ -2,8 +2,8 @@
 
     python examples/pipeline.py
 
-Each day's step summarises the new file, merges it into the running total and saves that
-atomically. A step that is run twice is refused, so no day counts twice.
+Each day's step summarises the whole folder. The cache holds what was read before, so only new and
+corrected files are read, and a step that is run twice counts nothing twice.
 """
 
 import tempfile
@@ -17,30 +17,27 @@ from mtl_stream.datasets import simulate
 N_UNITS, N_DAYS = 60, 4
 
 
-def add_day(file, formula, total):
-    """Add the rows of `file` to the summaries saved at `total`."""
-    summaries = mtl.summarize(file, formula)
-    if total.exists():
-        summaries = mtl.merge([total, summaries])
-    summaries.save(total, overwrite=True)
-    print(f"{file.name}: now {summaries.n_rows:,} rows in {summaries.n_units} units")
+def update(folder, formula, event):
+    """Bring the saved summaries up to date with the files in `days`."""
+    summaries = mtl.summarize(folder / "days", formula, cache=folder / "cache")
+    summaries.save(folder / "total.zarr", overwrite=True)
+    print(f"{event}: now {summaries.n_rows:,} rows in {summaries.n_units} units")
 
 
 def main():
     truth = simulate(n_units=N_UNITS, rows_per_unit=1000, interleaved=True)
-    with tempfile.TemporaryDirectory() as folder:
-        total = Path(folder, "total.zarr")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "days").mkdir()
         for day, rows in truth.data.groupby(truth.data.index * N_DAYS // len(truth.data)):
-            file = Path(folder, f"day-{day + 1}.parquet")
+            file = folder / "days" / f"day-{day + 1}.parquet"
             rows.to_parquet(file, index=False)
-            add_day(file, truth.formula, total)
-        try:
-            add_day(file, truth.formula, total)
-        except mtl.DataError as error:
-            print(f"{file.name} again: {error}\n")
-        fit = mtl.fuse(mtl.load(total))
+            update(folder, truth.formula, f"{file.name} arrives")
+        rows[:-10].to_parquet(file, index=False)
+        update(folder, truth.formula, f"{file.name} is corrected")
+        fit = mtl.fuse(mtl.load(folder / "total.zarr"))
 
-    print(fit.summary())
+    print(f"\n{fit.summary()}")
     agreeing = pd.crosstab(fit.labels, truth.labels).max().sum()
     print(f"\n{agreeing} of {N_UNITS} units are in their true subgroup")
 

@@ -25,6 +25,7 @@ from mtl_stream.report.heterogeneity import Heterogeneity
 from mtl_stream.report.plots import Plots
 from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
+from mtl_stream.streaming.checkpoint import finishing
 from mtl_stream.streaming.passes import Progress, Reading, open_pass
 from mtl_stream.streaming.summarize import summarize as summarize
 from mtl_stream.streaming.summarize import summarize_rows
@@ -77,8 +78,9 @@ class Fit(Model):
         """
         reading = pick(Reading, locals())
         if self.family == "gaussian":
-            supplier = SummarySupplier(self._summaries(data, reading), self.design, Stages())
-            return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
+            with finishing(checkpoint, storage_options):
+                supplier = SummarySupplier(self._summaries(data, reading), self.design, Stages())
+                return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
         if family is None and self.family == "mixed":
             raise ModelError("The fit has a family for each unit. Give family= for the new units.")
         reading = replace(reading, weights=weights or self.design.weights)
@@ -113,7 +115,9 @@ class Fit(Model):
             raise ModelError(
                 "score needs a Gaussian fit. For other families, score fit.predict(data)."
             )
-        return transfer.score(self, self._summaries(data, pick(Reading, locals())))
+        reading = pick(Reading, locals())
+        with finishing(checkpoint, storage_options):
+            return transfer.score(self, self._summaries(data, reading))
 
     def _summaries(self, data: Any, reading: Reading) -> Summaries:
         """Return the summaries of other rows, which have the fit's weights unless told."""
@@ -124,8 +128,8 @@ class Fit(Model):
                     "This fit is of estimates. Give it new sites through from_estimates."
                 )
             return summarize_rows(data, self.formula, replace(reading, weights=weights))
-        if reading.where is not None:
-            raise MtlError("where needs the rows. Give it to summarize.")
+        for name in reading.given("where", "cache", "checkpoint"):
+            raise MtlError(f"{name} needs the rows. Give it to summarize.")
         data.check_alike(weights, self.estimates, "the fit")
         return data
 
@@ -165,7 +169,9 @@ def fit(
     >>> mtl.fit(rows, "y ~ x1 + (0 + z1 | unit)").n_subgroups
     2
     """
-    return fit_rows(data, formula, family, pick(Reading, locals()), pick(FitOptions, locals()))
+    reading, options = pick(Reading, locals()), pick(FitOptions, locals())
+    with finishing(checkpoint, storage_options):
+        return fit_rows(data, formula, family, reading, options)
 
 
 def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: FitOptions) -> Fit:
@@ -187,8 +193,8 @@ def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: Fi
 def _open_glm(
     data: Any, formula: str, family: Any, reading: Reading, like: Model | None = None
 ) -> Iterator[GlmSupplier]:
-    if reading.checkpoint is not None:
-        raise ModelError("checkpoint is for the gaussian family only. Leave it out.")
+    for name in reading.given("cache", "checkpoint"):
+        raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
     request = reading.request(formula)
     with open_pass(data, request.roles(), reading) as rows:
         yield GlmSupplier(rows, request, family, like)

@@ -4,13 +4,14 @@ import os
 import shlex
 import sys
 from argparse import Namespace
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import mtl_stream as mtl
 from mtl_stream import datasets
+from mtl_stream.api import fit_rows
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
@@ -20,7 +21,7 @@ from mtl_stream.fitting.options import FitOptions
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.atomic import atomic_file, check_destination
 from mtl_stream.io.location import Location, display, locate, refuse_overlap
-from mtl_stream.io.stores import stored_kind
+from mtl_stream.io.stores import ConflictError, stored_kind
 from mtl_stream.io.tables import table_format
 from mtl_stream.model import schema
 from mtl_stream.options import pick
@@ -28,7 +29,9 @@ from mtl_stream.report.drawing import require_matplotlib
 from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.opening import open_source
 from mtl_stream.sources.paths import names_a_table
+from mtl_stream.streaming.checkpoint import finishing
 from mtl_stream.streaming.passes import Reading
+from mtl_stream.streaming.summarize import summarize_rows
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
 
@@ -36,7 +39,7 @@ _OPENING, _READING, _FUSING = (
     " ".join(field.name for field in fields(kind)) for kind in (Opening, Reading, FitOptions)
 )
 _SIZE = "n_units rows_per_unit n_subgroups seed"
-_INPUTS = "data fit holdout labels families locations checkpoint"
+_INPUTS = "data fit holdout labels families locations checkpoint cache"
 _OUTPUTS = "out export export_coefficients report plot"
 
 
@@ -118,7 +121,8 @@ def _kind(path: str, args: Namespace) -> str | None:
 
 def _read(data: str, formula: str, args: Namespace, **changes: Any) -> Any:
     with progress("Reading") as advance:
-        return mtl.summarize(data, formula, progress=advance, **_given(args, _READING) | changes)
+        reading = Reading(progress=advance, **_given(args, _READING) | changes)
+        return summarize_rows(data, formula, reading)
 
 
 def _locations(args: Namespace, units: Any) -> Any:
@@ -167,9 +171,10 @@ def fit(args: Namespace) -> Result:
     units = parse_formula(args.formula or summaries.formula).units
     locations, options = _locations(args, units), _model(args, summaries, units)
     if summaries is None:
-        options |= _given(args, _READING)
+        family, fusing = options.get("family", "gaussian"), pick(FitOptions, options)
         with progress("Reading") as advance:
-            fitted = mtl.fit(args.data, args.formula, progress=advance, **options)
+            reading = Reading(progress=advance, **_given(args, _READING))
+            fitted = fit_rows(args.data, args.formula, family, reading, fusing)
     else:
         fitted = mtl.fuse(summaries, formula=args.formula, **options)
 
@@ -205,7 +210,10 @@ def summarize(args: Namespace) -> Result:
 
 def merge(args: Namespace) -> Result:
     check_destination(_at(args.out, args), "summaries", overwrite=args.overwrite)
-    return _save_summaries(mtl.merge(args.summaries, storage_options=args.storage_options), args)
+    options = _given(args, "reused_names storage_options")
+    while True:
+        with suppress(ConflictError):  # another merge came first, so add to its total
+            return _save_summaries(mtl.merge(args.summaries, **options), args)
 
 
 def heterogeneity(args: Namespace) -> Result:
@@ -293,10 +301,11 @@ def run(args: Namespace) -> None:
     """Run the command and print its result."""
     args.read_options = _given(args, "encoding sep") or None
     _check_paths(args)
-    with announce_compiling():
-        text, payload = globals()[args.command](args)
-    if args.json:
-        print(payloads.to_json(payload))
-    elif text is not None:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    with finishing(*(getattr(args, name, None) for name in ("checkpoint", "storage_options"))):
+        with announce_compiling():
+            text, payload = globals()[args.command](args)
+        if args.json:
+            print(payloads.to_json(payload))
+        elif text is not None:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -62,6 +62,7 @@ def _add_reading(parser: argparse.ArgumentParser, *, cluster: bool = True) -> No
     if cluster:
         add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://host:8786")
         add("--checkpoint", metavar="PATH", help="keep finished work here, and resume from it")
+        add("--cache", metavar="PATH", help="keep each file's summaries; read only what changed")
 
 
 def _add_fusing(parser: argparse.ArgumentParser) -> Any:
@@ -147,6 +148,11 @@ def _summarize(parser: argparse.ArgumentParser) -> None:
 
 def _merge(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("summaries", metavar="SUMMARIES", nargs="+", help="saved summaries")
+    parser.add_argument(
+        "--reused-names",
+        action="store_true",
+        help="a file that is already merged in now holds other rows, as a today.csv does",
+    )
     _add_sharing(parser)
 
 

@@ -1,11 +1,12 @@
 """Files and folders on any file system, whose credentials stay out of messages."""
 
-import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -19,8 +20,8 @@ from mtl_stream.extras import import_extra
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
-# What file systems call a file's size and its last change.
-_VERSION_KEYS = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified")
+_REQUESTS_AT_ONCE = 16  # they wait on the network, so the cores do not matter
+_FOLDER_MARKERS = ("/", "_$folder$")  # end the empty objects that consoles and Hadoop make
 
 
 def display(path: PathLike) -> str:
@@ -78,6 +79,10 @@ class Location:
         return isinstance(self.fs, LocalFileSystem)
 
     @property
+    def is_web(self) -> bool:
+        return "http" in self.fs.protocol
+
+    @property
     def name(self) -> str:
         """The last part of the path."""
         return self.shown.rstrip("/").rpartition("/")[2]
@@ -92,7 +97,7 @@ class Location:
     def at(self, path: str) -> "Location":
         """Return another path on the same file system."""
         shown = path if self.is_local else display(self.fs.unstrip_protocol(path))
-        return replace(self, path=path, shown=shown)
+        return Location(self.fs, path, shown, self.secrets)
 
     def __truediv__(self, name: str) -> "Location":
         return replace(self, path=f"{self.path}/{name}", shown=f"{self.shown}/{name}")
@@ -126,17 +131,77 @@ class Location:
         with self.guard():
             return self.fs.size(self.path)
 
+    def walk(self) -> Iterator[str]:
+        """Yield the path of every file below a local folder."""
+        for folder, _, names in os.walk(self.path, followlinks=True):
+            prefix = os.path.join(folder, "").replace(os.sep, "/")
+            yield from (prefix + name for name in names)
+
     def files(self) -> dict[str, dict[str, Any]]:
         """Return the details of every file at or below this path."""
         with self.guard():
             self.fs.invalidate_cache()
             if self.fs.isfile(self.path):
                 return {self.path: self.fs.info(self.path)}
-            if not self.is_local:
-                return self.fs.find(self.path, detail=True)
-            walk = os.walk(self.path, followlinks=True)
-            paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
-            return {path.replace(os.sep, "/"): self.fs.info(path) for path in paths}
+            if self.is_local:
+                return {path: found for path in self.walk() if (found := _local_details(path))}
+            return _without_markers(self.fs.find(self.path, detail=True))
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """Return the details of the files and folders directly in this folder, if it is there."""
+        self.fs.invalidate_cache(self.path)
+        try:
+            listed = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        return _without_markers({details["name"]: details for details in listed})
+
+    def make_folder(self) -> None:
+        """Make this folder, except in an object store, where that would make a bucket."""
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.path, exist_ok=True)
+
+    def remove_if_empty(self) -> None:
+        """Undo `make_folder`."""
+        if not self.fs.async_impl:
+            with suppress(OSError):
+                self.fs.rmdir(self.path)
+
+
+def _local_details(path: str) -> dict[str, Any] | None:
+    try:
+        return {"name": path, "type": "file", "size": os.stat(path).st_size}
+    except FileNotFoundError:
+        if os.path.islink(path):
+            raise DataError(f"{path} is a link to nothing. Mend or remove it.") from None
+        return None  # such as another process's lock, which is gone since the listing
+
+
+def _without_markers(listed: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {
+        path: details
+        for path, details in listed.items()
+        if details["type"] == "directory" or details["size"] or not path.endswith(_FOLDER_MARKERS)
+    }
+
+
+def addresses(locations: Iterable[Location]) -> Iterator[str]:
+    """Yield each one's `address`, and follow the links to a local folder only once."""
+    real = cache(os.path.realpath)
+    for location in locations:
+        if location.is_local and not os.path.islink(location.path):
+            folder, name = os.path.split(location.path)
+            yield os.path.join(real(folder), name)
+        else:
+            yield location.address
+
+
+def concurrently(request: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Return the answer to `request` for each of `items`, with several under way at a time."""
+    if len(items) < 2:
+        return list(map(request, items))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "mtl_stream") as pool:
+        return list(pool.map(request, items))
 
 
 def locate(path: PathLike | Location, storage_options: StorageOptions = None) -> Location:
@@ -148,6 +213,10 @@ def locate(path: PathLike | Location, storage_options: StorageOptions = None) ->
         import_extra("s3fs", extra="s3", purpose="S3")
     with location.guard():
         fs, root = fsspec.url_to_fs(location.path, **(storage_options or {}))
+        if "http" in fs.protocol:
+            from mtl_stream.io.web import WebFileSystem
+
+            fs = WebFileSystem(**fs.storage_options)
     return replace(location, fs=fs, path=root.rstrip("/") or "/")
 
 
@@ -157,13 +226,3 @@ def refuse_overlap(target: Location, inputs: Iterable[Location]) -> None:
     for location in inputs:
         if (read := f"{location.address}/").startswith(written) or written.startswith(read):
             raise StoreError(f"{target} overlaps the input {location}. Choose another path.")
-
-
-def fingerprint_of(locations: Iterable[Location]) -> str:
-    """Return a token for the names, sizes and times of all the files in `locations`."""
-    digest = hashlib.sha256()
-    for location in locations:
-        for path, details in sorted(location.files().items()):
-            keys = (key for key in _VERSION_KEYS if key != "created" or "mtime" not in details)
-            digest.update(repr([display(path), *(details.get(key) for key in keys)]).encode())
-    return digest.hexdigest()

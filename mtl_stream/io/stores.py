@@ -124,10 +124,27 @@ def _read_array(group: Any, name: str, store: Location) -> tuple[Any, ...]:
 
 
 def load(target: Location, kind: str) -> "xr.Dataset":
-    """Read what `save` wrote, and check every array against its checksum."""
+    """Read what `save` wrote, and check every array against its checksum.
+
+    A store that is replaced meanwhile is read again, so that no result mixes two saves.
+    """
+    found = find_store(target)
+    while True:
+        outcome: xr.Dataset | StoreError
+        try:
+            outcome = _load(target, *found, kind)
+        except StoreError as error:
+            outcome = error
+        before, found = found, find_store(target)
+        if (before[0].path, before[1].get("revision")) == (found[0].path, found[1].get("revision")):
+            if isinstance(outcome, StoreError):
+                raise outcome
+            return outcome
+
+
+def _load(target: Location, store: Location, attrs: dict[str, Any], kind: str) -> "xr.Dataset":
     import xarray as xr
 
-    store, attrs = find_store(target)
     if not attrs:
         raise StoreError(f"{target} is missing, or is not a result saved by mtl_stream.")
     if kind_in(attrs) != kind:

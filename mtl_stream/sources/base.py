@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import dask
 import numpy as np
@@ -12,7 +13,8 @@ from dask.delayed import Delayed
 
 from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
 from mtl_stream.errors import DataError, MtlError, suggest
-from mtl_stream.io.location import Location, StorageOptions, fingerprint_of
+from mtl_stream.io.location import Location, StorageOptions
+from mtl_stream.io.versions import Snapshot
 from mtl_stream.options import check_choice
 
 POSITION = "__position__"
@@ -22,6 +24,21 @@ _PARTS_AT_ONCE = 4
 Part: TypeAlias = Callable[[], Iterator[Block]]
 # A `Delayed` computes to a `Part`. Sources backed by a Dask collection give those.
 Parts: TypeAlias = list[Part | Delayed]
+# Gives the answer, of JSON's types, to a question about a file. A cache may remember it.
+Recall: TypeAlias = Callable[[Location | None, Any, Callable[[], Any]], Any]
+
+
+class Piece(NamedTuple):
+    """One file or store of a source."""
+
+    parts: Callable[[int], Parts]  # given about how many
+    context: Any = None  # all that its blocks depend on, other than the file and the options
+
+
+def blocks_of(parts: Callable[[int], Parts]) -> Iterator[Block]:
+    """Yield the rows of a piece, which is opened only now."""
+    for part in parts(1):
+        yield from part()
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -47,6 +64,7 @@ class Source(ABC):
     n_rows: int | None = None  # where it is known without reading them
     shown = "The table"  # in messages
     stored = False  # the rows are all that `locations` hold
+    recall: Recall = staticmethod(lambda table, question, answer: answer())
 
     @abstractmethod
     def parts(self, roles: Roles, n_parts: int) -> Parts:
@@ -72,9 +90,21 @@ class Source(ABC):
             for part in dask.compute(*parts[start : start + _PARTS_AT_ONCE], traverse=False):
                 yield from part()
 
+    def pieces(self, roles: Roles) -> list[Piece]:
+        """Return a stored source's rows, for each table of its `snapshot`."""
+        return [Piece(partial(self.parts, roles))]
+
+    def opened(self) -> Snapshot:
+        """Return the versions of the files from before anything of them was read."""
+        return Snapshot.take(self.locations())
+
+    def snapshot(self, columns: Collection[str] | None, *, lasting: bool = False) -> Snapshot:
+        """Return the versions of all files that hold `columns`, to check after reading them."""
+        return self.opened().widened(columns, lasting=lasting)
+
     def fingerprint(self) -> str | None:
         """Return a token that changes when the stored rows do, or None for data in memory."""
-        return fingerprint_of(self.locations()) if self.stored else None
+        return self.snapshot(None, lasting=True).token() if self.stored else None
 
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
         """Return the coordinates by dimension, if `unit_columns` are the axes of a grid."""
@@ -106,6 +136,10 @@ class StoredSource(Source):
     def __init__(self, location: Location, opening: Opening) -> None:
         self.opening = opening
         self.location, self.shown, self.stored = location, str(location), True
+        self._opened = Snapshot.take([location])
+
+    def opened(self) -> Snapshot:
+        return self._opened
 
     def locations(self) -> Sequence[Location]:
         return [self.location]

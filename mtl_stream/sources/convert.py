@@ -75,7 +75,7 @@ def write_store(
     source: Source, roles: Roles, target: Location, overwrite: bool, progress: Any = None
 ) -> None:
     refuse_overlap(target, source.locations())
-    with atomic(target, "rows", overwrite=overwrite) as staging:
+    with atomic(target, "rows", overwrite=overwrite) as staging, source.snapshot(roles).unchanged():
         _write(source, roles, staging, progress or (lambda *_: None))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from dask.delayed import Delayed, delayed
@@ -11,7 +12,8 @@ from dask.delayed import Delayed, delayed
 from mtl_stream.columns.blocks import Block, Coded, Column, Role, Roles, length, take
 from mtl_stream.errors import DataError
 from mtl_stream.io.location import Location
-from mtl_stream.sources.base import Part, Parts, Source, split
+from mtl_stream.io.versions import Snapshot, hashed
+from mtl_stream.sources.base import Part, Parts, Piece, Source, split
 from mtl_stream.sources.cells import SCAN_BYTES, Kinds
 from mtl_stream.sources.csv_file import CsvSource
 
@@ -45,9 +47,27 @@ def _one(column: Column, place: int) -> Column:
     return replace(column, codes=np.array([min(code, 0)], np.int8), values=column.values[code:][:1])
 
 
+def _described(labels: Block) -> list[Any]:
+    """Return the values and types of one table's labels."""
+    described = []
+    for name, column in labels.items():
+        values = column.values[: column.codes[0] + 1] if isinstance(column, Coded) else column
+        described.append((name, type(column).__name__, values.dtype.str, values.tolist()))
+    return described
+
+
 def _labelled(labels: Block, part: Part) -> Iterator[Block]:
     for block in part():
         yield {**block, **take(labels, np.zeros(length(block), np.int8))}
+
+
+def _labelled_parts(labels: Block, parts: Callable[[int], Parts], n_parts: int) -> Parts:
+    label = partial(partial, _labelled, labels)
+    return [delayed(label)(p) if isinstance(p, Delayed) else label(p) for p in parts(n_parts)]
+
+
+def _itself(source: Source) -> Source:
+    return source
 
 
 @dataclass(frozen=True)
@@ -57,16 +77,24 @@ class _Request:
     roles: Roles
     kinds: Kinds
 
-    def parts(self, member: Member, labels: Block, n_parts: int) -> Parts:
+    def _open(self, member: Member) -> tuple[Source, Roles]:
         source = member.source()
         source.require(self.roles)
         if isinstance(source, CsvSource):
             source.agreed = self.kinds
-        roles = self.roles or {source.table_names()[0]: "copy"}  # something must count the rows
-        label = partial(partial, _labelled, labels)
+        # Something must count the rows.
+        return source, self.roles or {source.table_names()[0]: "copy"}
+
+    def parts(self, member: Member, labels: Block, n_parts: int) -> Parts:
+        source, roles = self._open(member)
+        return _labelled_parts(labels, partial(source.parts, roles), n_parts)
+
+    def inner_pieces(self, member: Member, labels: Block) -> list[Piece]:
+        """Return the pieces of a member that is several files."""
+        source, roles = self._open(member)
         return [
-            delayed(label)(part) if isinstance(part, Delayed) else label(part)
-            for part in source.parts(roles, n_parts)
+            Piece(partial(_labelled_parts, labels, parts), (_described(labels), context))
+            for parts, context in source.pieces(roles)
         ]
 
     def blocks(self, members: Sequence[tuple[Member, Block]]) -> Iterator[Block]:
@@ -75,14 +103,49 @@ class _Request:
                 yield from part()
 
 
+def _survey_one(member: Member, roles: Roles, scan: bool) -> Kinds:
+    if not isinstance(source := member.source(), CsvSource):
+        return {}
+    source.require(roles)
+    return source.survey(roles, scan=scan)
+
+
+def _is_on(grid: Mapping[str, np.ndarray], member: Member, unit_columns: Sequence[str]) -> bool:
+    other = member.open().grid(unit_columns) or {}
+    return all(np.array_equal(axis, other.get(dim, ())) for dim, axis in grid.items())
+
+
 class ManySource(Source):
     """Tables one after another, with `labels` as further columns unless the tables have them."""
 
     def __init__(self, members: Sequence[Member], labels: Mapping[str, Label]) -> None:
-        self._members, self._first = members, members[0].open()
+        self._members, self._inner = list(members), dict[int, ManySource]()
+        self._opened = self._find_files()
+        self._opened.refuse_repeats()
+        self._first = self._members[0].open()
         self.stored = all(member.location for member in members)
         self._labels = {name: labels[name] for name in labels if name not in self._first.names}
         self.names, self.shown = [*self._first.names, *self._labels], members[0].shown
+
+    def _find_files(self) -> Snapshot:
+        """Return the versions of all files. A folder or a glob is listed once, for all passes."""
+        stored = {place: m.location for place, m in enumerate(self._members) if m.location}
+        found = Snapshot.take(list(stored.values()))
+        tables, states = list[Location](), list[Any]()
+        for place, table, state in zip(stored, found.tables, found.states, strict=True):
+            member = self._members[place]
+            if not state and isinstance(inner := member.open(), ManySource):
+                self._inner[place] = inner
+                self._members[place] = replace(member, open=partial(_itself, inner))
+                tables += inner.opened().tables
+                states += inner.opened().states
+            else:
+                tables.append(table)
+                states.append(state)
+        return Snapshot(tables, states)
+
+    def opened(self) -> Snapshot:
+        return self._opened
 
     def table_names(self) -> Sequence[str]:
         # Beside partition keys, file names such as part-0 mean nothing.
@@ -109,21 +172,37 @@ class ManySource(Source):
             # Once an id is known to be text, no further file can change that.
             open_ids = {n: r for n, r in ids.items() if scan and kinds.get(n, "number") == "number"}
             asked = roles if place in sampled else open_ids
-            if asked and isinstance(source := member.source(), CsvSource):
-                source.require(asked)
-                for name, kind in source.survey(asked, scan=scan).items():
+            if asked:
+                survey = partial(_survey_one, member, asked, scan)
+                for name, kind in self.recall(member.location, (asked, scan), survey).items():
                     if kinds.get(name, "number") == "number":
                         kinds[name] = kind
         return kinds
 
-    def parts(self, roles: Roles, n_parts: int) -> Parts:
+    def _request(self, roles: Roles) -> tuple[_Request, Sequence[tuple[Member, Block]]]:
+        """Return what to read from each table, and the tables with their labels."""
         whole = {name: self._labels[name](roles[name]) for name in roles if name in self._labels}
         members = [
             (member, {name: _one(column, place) for name, column in whole.items()})
             for place, member in enumerate(self._members)
         ]
         own = {name: role for name, role in roles.items() if name not in whole}
-        request = _Request(own, self._survey(own))
+        return _Request(own, self._survey(own)), members
+
+    def pieces(self, roles: Roles) -> list[Piece]:
+        (request, members), pieces = self._request(roles), []
+        shared = hashed(request.roles, sorted(request.kinds.items()))
+        for place, (member, labels) in enumerate(members):
+            if place in self._inner:
+                self._inner[place].recall = self.recall
+                pieces += request.inner_pieces(member, labels)
+            else:
+                context = shared, _described(labels)
+                pieces.append(Piece(partial(request.parts, member, labels), context))
+        return pieces
+
+    def parts(self, roles: Roles, n_parts: int) -> Parts:
+        request, members = self._request(roles)
         if len(members) >= n_parts and self.stored:
             spans = split(len(members), n_parts)
             return [partial(request.blocks, members[s.start : s.stop]) for s in spans]
@@ -133,9 +212,10 @@ class ManySource(Source):
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
         if (grid := self._first.grid(unit_columns)) is None:
             return None
+        question = hashed([(dim, axis.dtype.str, axis.tolist()) for dim, axis in grid.items()])
         for member in self._members[1:]:
-            other = member.open().grid(unit_columns) or {}
-            if not all(np.array_equal(axis, other.get(dim, ())) for dim, axis in grid.items()):
+            answer = partial(_is_on, grid, member, unit_columns)
+            if not self.recall(member.location, question, answer):
                 return None
         return grid
 

@@ -1,83 +1,55 @@
 """Keep each finished task's summaries, so that a pass that is killed can resume."""
 
-import hashlib
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from mtl_stream.columns.blocks import Block
+from mtl_stream.columns.blocks import Roles
 from mtl_stream.errors import StoreError
-from mtl_stream.io import atomic, stores
-from mtl_stream.io.location import Location
+from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.sources.base import Source
-from mtl_stream.streaming.rows import Request
-from mtl_stream.summaries.summaries import Summaries
+from mtl_stream.streaming.plan import Plan
+from mtl_stream.streaming.shelf import Shelf
+from mtl_stream.streaming.steps import Keeper, Step, Work
 
 _MIN_PARTS, _MAX_PARTS = 16, 1024
 _PART_ROWS = 50_000_000
 
 
-class Checkpoint:
-    """A store that says which pass it belongs to, and holds a saved `Summaries` for each part."""
+class Checkpoint(Keeper):
+    """Its keys are `model-data-parts-number`, of which the first two are hashes."""
 
-    def __init__(self, folder: Location, source: Source, request: Request, n_parts: int) -> None:
-        import xarray as xr
+    def __init__(
+        self, folder: Location, source: Source, roles: Roles, model: str, data: str
+    ) -> None:
+        self.shelf = Shelf(folder, "checkpoint")
+        self._source, self._roles, self._model, self._data = source, roles, model, data
 
-        self._folder = folder
-        if (fingerprint := source.fingerprint()) is None:
-            raise StoreError(
-                "A checkpoint needs data given by path or URL, so that a change to them is "
-                "noticed. Pass the path, or leave the checkpoint out."
-            )
-        wanted = {
-            "model": asdict(request),
-            "data": hashlib.sha256(fingerprint.encode()).hexdigest(),
-        }
-        if stores.stored_kind(folder) != "checkpoint":
-            by_size = min((source.n_rows or 0) // _PART_ROWS, _MAX_PARTS)
-            # Parts carry the token, so that none left by another pass is taken for this one's.
-            run = {"n_parts": max(n_parts, _MIN_PARTS, by_size), "token": uuid.uuid4().hex}
-            manifest = xr.Dataset(attrs=wanted | run)
-            try:
-                atomic.check_destination(folder, "checkpoint", overwrite=False)
-            except StoreError:
+    def steps(self, plan: Plan) -> Sequence[Work]:
+        self.kept, n_rows = self.shelf.open(), self._source.n_rows
+        n_parts = max(
+            plan.n_parts(n_rows), _MIN_PARTS, min((n_rows or 0) // _PART_ROWS, _MAX_PARTS)
+        )
+        if self.kept:
+            model, data, count = min(self.kept).split("-")[:3]
+            if (model, data) != (self._model, self._data):
+                subject = "data" if model == self._model else "model"
                 raise StoreError(
-                    f"{folder} exists and is not a checkpoint. Choose another path."
-                ) from None
-            stores.save(folder, manifest, "checkpoint")
-        found = stores.load(folder, "checkpoint").attrs
-        for subject, value in wanted.items():
-            if found[subject] != value:
-                raise StoreError(
-                    f"The {subject} changed since the checkpoint {folder} was "
-                    "written. Delete it to start again, or choose another path."
+                    f"The {subject} changed since the checkpoint {self.shelf.folder} was written. "
+                    "Delete it to start again, or choose another path."
                 )
-        self._prefix = f"part-{found['token']}-"
-        self.n_parts: int = found["n_parts"]  # the first run's, whatever the workers are now
+            n_parts = int(count)  # the first run's, whatever the workers are now
+        run = f"{self._model}-{self._data}-{n_parts}"
+        self.shelf.save(f"{run}-start", {}, {}, {})
+        parts = self._source.parts(self._roles, n_parts)
+        return [Step([part], f"{run}-{number}") for number, part in enumerate(parts)]
 
-    def resume(
-        self, function: Callable[[Iterator[Block]], Summaries], part: str, blocks: Iterator[Block]
-    ) -> Summaries:
-        """Return the saved summaries of a part, or else compute and save them."""
-        store = self._folder / (self._prefix + part)
-        try:
-            return Summaries.load(store)
-        except StoreError:
-            result = function(blocks)
-        with store.guard("delete", StoreError):
-            atomic.remove(store)
-        stores.save(store, result.to_xarray(), "summaries", overwrite=True)
-        return result
+    def data_changed(self) -> None:
+        self.shelf.remove()
 
-    def remove(self) -> None:
-        """Delete the checkpoint, but nothing that someone else has put in its folder."""
-        fs, root = self._folder.fs, self._folder.path
-        fs.invalidate_cache()
-        for entry in fs.ls(root, detail=False):
-            if self._prefix in entry:
-                atomic.remove(self._folder.at(entry))
-        fs.rm_file(f"{root}/{atomic.MARKER}")
-        with suppress(OSError):
-            if not fs.ls(root):
-                fs.rmdir(root)
+
+@contextmanager
+def finishing(checkpoint: PathLike | None, storage_options: StorageOptions) -> Iterator[None]:
+    """Delete the checkpoint, if there is one, once all that rests on its pass has succeeded."""
+    yield
+    if checkpoint is not None:
+        Shelf(locate(checkpoint, storage_options), "checkpoint").remove()

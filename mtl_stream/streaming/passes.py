@@ -1,34 +1,35 @@
 """A pass: a function mapped over the parts of a source with Dask, and its results reduced."""
 
-import threading
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import dask.local
 import dask.threaded
 from dask.delayed import Delayed, delayed
 
+from mtl_stream import __version__
 from mtl_stream.columns.blocks import Block, Roles, length, slices
-from mtl_stream.errors import FormulaError, MtlError
-from mtl_stream.io.location import PathLike
+from mtl_stream.errors import FormulaError, MtlError, StoreError
+from mtl_stream.io.location import PathLike, locate, refuse_overlap
+from mtl_stream.io.versions import ChangedError, Snapshot, hashed
 from mtl_stream.options import pick
-from mtl_stream.sources.base import Opening, Part, Source
+from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.opening import open_source
+from mtl_stream.streaming.cache import Cache
 from mtl_stream.streaming.checkpoint import Checkpoint
 from mtl_stream.streaming.plan import Plan, open_plan
 from mtl_stream.streaming.rows import Request
+from mtl_stream.streaming.steps import Keeper, Step, grouped
+from mtl_stream.streaming.tasks import Graph, Watch
+from mtl_stream.streaming.tasks import Progress as Progress
 
 Result = TypeVar("Result")
-Progress: TypeAlias = Callable[[int, int], object]  # (done, total)
 
-_FAN_IN = 4
 _IN_PROCESS = (dask.threaded.get, dask.local.get_sync)
 _PART_ROWS = 1 << 20  # of the parts of an ordered pass
 _BLOCKS_AHEAD = 12  # of each of those; the rest of a longer part is read as it is used
@@ -53,6 +54,12 @@ class Reading(Opening):
             raise FormulaError(f"weights is the name of a column, not a {kind}.")
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise MtlError(f"threads must be a whole number from 1 up, not {self.threads!r}.")
+        if self.cache is not None and self.checkpoint is not None:
+            raise MtlError("A cache resumes a pass too, file by file. Leave checkpoint out.")
+
+    def given(self, *names: str) -> list[str]:
+        """Return those of the options `names` that the user gave."""
+        return [name for name in names if getattr(self, name) is not None]
 
     def request(self, formula: str) -> Request:
         return Request(formula, self.weights, self.where)
@@ -61,88 +68,63 @@ class Reading(Opening):
         return open_source(data, pick(Opening, vars(self)))
 
 
-class _Task:
-    """Calls `function` on a part's blocks. Its repr hides the part, which can hold credentials."""
-
-    def __init__(self, function: Callable[..., Any], part: Part | None, watch: Any) -> None:
-        self.function, self.part, self.watch = function, part, watch
-
-    def __call__(self, computed: Any = None) -> Any:
-        def blocks() -> Iterator[Block]:
-            for block in (computed if self.part is None else self.part)():
-                if self.watch:
-                    self.watch.advance(rows=length(block))
-                yield from slices(block)
-
-        result = self.function(blocks())
-        if self.watch:
-            self.watch.advance(parts=1)
-        return result
-
-
-class _Watch:
-    """Reports the progress of tasks in this process, and stops them once the pass has failed."""
-
-    def __init__(self, progress: Progress | None, n_rows: int | None, n_parts: int) -> None:
-        self.progress, self.by_rows = progress, bool(n_rows)
-        self.done, self.total = 0, n_rows or n_parts
-        self.stopped = False
-        self.lock = threading.Lock()
-
-    def advance(self, *, rows: int = 0, parts: int = 0) -> None:
-        if self.stopped:
-            raise InterruptedError
-        if self.progress and (step := rows if self.by_rows else parts):
-            with self.lock:
-                self.done = min(self.done + step, self.total)
-                self.progress(self.done, self.total)
-
-
 class Pass:
-    """The columns of a source that `roles` names, ready to be read any number of times."""
+    """The columns of a source that `roles` names, ready to be read any number of times.
 
-    def __init__(self, source: Source, roles: Roles, plan: Plan, progress: Progress | None) -> None:
+    Every reading ends with a check that the files are still those of `snapshot`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        roles: Roles,
+        plan: Plan,
+        progress: Progress | None,
+        snapshot: Snapshot,
+        keeper: Keeper | None = None,
+    ) -> None:
         self.source, self.roles, self.plan, self.progress = source, roles, plan, progress
+        self.snapshot, self._keeper = snapshot, keeper
         self.count = 0  # of the passes made
 
     def run(
         self,
         function: Callable[[Iterator[Block]], Result],
         reduce: Callable[[list[Result]], Result],
-        checkpoint: Checkpoint | None = None,
     ) -> Result:
         """Return the reduction, as a tree, of `function` over each part's blocks.
 
-        `reduce` gets neighbouring results in order, and runs at least once. Without parts,
-        `function` runs once on no blocks. Progress counts rows, or else parts.
+        `reduce` runs at least once, on neighbouring results in order unless there is a cache.
+        Without parts, `function` runs once on no blocks. Progress counts rows, or else parts.
         """
-        plan, progress, n_rows = self.plan, self.progress, self.source.n_rows
-        n_parts = checkpoint.n_parts if checkpoint else plan.n_parts(n_rows)
-        parts = self.source.parts(self.roles, n_parts) or [().__iter__]
-        watch = _Watch(progress, n_rows, len(parts))
-        shared, token = watch if plan.get in _IN_PROCESS else None, uuid.uuid4().hex
-        leaves = []
-        for number, part in enumerate(parts):
-            lazy, own = isinstance(part, Delayed), function
-            if checkpoint:
-                own = partial(checkpoint.resume, function, f"{number}-of-{len(parts)}")  # type: ignore[arg-type,assignment]
-            task = _Task(own, None if lazy else part, shared)
-            call = delayed(task, name=f"read-{token}-{number}", traverse=False)
-            leaves.append(call(*[part] * lazy, dask_key_name=(f"map-{token}", number)))
-        level = leaves
-        while level is leaves or len(level) > 1:
-            groups = (level[start : start + _FAN_IN] for start in range(0, len(level), _FAN_IN))
-            level = [delayed(reduce, pure=False)(group) for group in groups]
+        try:
+            with self.snapshot.unchanged():
+                result = self._compute(function, reduce)
+        except ChangedError:
+            if self._keeper:
+                self._keeper.data_changed()
+            raise
+        if self._keeper:
+            self._keeper.succeeded()
+        return result
+
+    def _compute(self, function: Callable[..., Any], reduce: Callable[..., Any]) -> Any:
+        plan, progress, n_rows, keeper = self.plan, self.progress, self.source.n_rows, self._keeper
+        work = keeper.steps(plan) if keeper else self.source.parts(self.roles, plan.n_parts(n_rows))
+        watch = Watch(progress, n_rows)
+        graph = Graph(function, reduce, watch if plan.get in _IN_PROCESS else None, keeper)
+        root = graph.add(Step(grouped(work)))
+        watch.total = n_rows or len(graph.leaves)
 
         self.count += 1
         if plan.client and progress:
-            return _compute_on_cluster(plan.client, level[0], leaves, progress)
+            return _compute_on_cluster(plan.client, root, graph.leaves, progress)
         if progress:
             progress(0, watch.total)
         with ThreadPoolExecutor(plan.threads, "mtl_stream") as pool:
             options = {"pool": pool} if plan.get is dask.threaded.get else {}
             try:
-                result = level[0].compute(scheduler=plan.get, **options)
+                result = root.compute(scheduler=plan.get, **options)
             finally:
                 watch.stopped = True
         if progress and watch.done < watch.total:
@@ -160,7 +142,7 @@ class Pass:
             return chain(list(islice(results, _BLOCKS_AHEAD)), results)
 
         parts = iter(self.source.parts(self.roles, -(-(n_rows or 1 << 30) // _PART_ROWS)))
-        with ThreadPoolExecutor(self.plan.threads, "mtl_stream") as pool:
+        with self.snapshot.unchanged(), ThreadPoolExecutor(self.plan.threads, "mtl_stream") as pool:
             first = islice(parts, self.plan.threads + 1)
             ahead: deque[Future[Any]] = deque(pool.submit(begin, part) for part in first)
             while ahead:
@@ -180,23 +162,59 @@ def joined(lists: list[list[Result]]) -> list[Result]:
 def _compute_on_cluster(
     client: Any, root: Delayed, leaves: list[Delayed], progress: Progress
 ) -> Any:
-    from distributed import as_completed
+    from distributed import as_completed, get_worker, worker_client
 
+    try:
+        get_worker()
+    except ValueError:
+        waiting: Any = nullcontext()
+    else:  # we are a task ourselves, and must free our thread for those that we wait for
+        waiting = worker_client()
     # `id` stands for a task's end, so that its result is not fetched.
     result, *ends = client.compute([root, *map(delayed(id, pure=False), leaves)])
     try:
-        progress(0, len(ends))
-        for done, _ in enumerate(as_completed(ends, loop=client.loop, with_results=True), 1):
-            progress(done, len(ends))
-        return result.result()
+        with waiting:
+            progress(0, len(ends))
+            for done, _ in enumerate(as_completed(ends, loop=client.loop, with_results=True), 1):
+                progress(done, len(ends))
+            return result.result()
     finally:
         client.cancel([result, *ends])
 
 
+def _keeper(
+    source: Source, roles: Roles, snapshot: Snapshot, reading: Reading, request: Request
+) -> Keeper:
+    [kind] = reading.given("cache", "checkpoint")
+    if not source.stored:
+        raise StoreError(
+            f"A {kind} needs data given by path or URL, so that a change to them is noticed. "
+            f"Pass the path, or leave the {kind} out."
+        )
+    folder = locate(getattr(reading, kind), reading.storage_options)
+    # Inside a store, what is kept would count as a change to the data.
+    pairs = zip(snapshot.tables, snapshot.states, strict=True)
+    refuse_overlap(folder, (table for table, state in pairs if table.path not in state))
+    snapshot.require_lasting(kind)
+    options = sorted((reading.read_options or {}).items()), reading.absent_chunks
+    model = hashed(__version__, request, options)
+    if kind == "cache":
+        return Cache(folder, source, roles, model, snapshot)
+    return Checkpoint(folder, source, roles, model, snapshot.token())
+
+
 @contextmanager
-def open_pass(data: Any, roles: Roles, reading: Reading) -> Iterator[Pass]:
-    """Yield the pass over `data`, which must have the columns in `roles`."""
+def open_pass(
+    data: Any, roles: Roles, reading: Reading, summarised: Request | None = None
+) -> Iterator[Pass]:
+    """Yield the pass over `data`, which must have the columns in `roles`.
+
+    One that gives the `Summaries` of a request uses the cache or the checkpoint of `reading`.
+    """
     source = reading.open(data)
     source.require(roles, FormulaError)
+    kept = summarised if reading.given("cache", "checkpoint") else None
+    snapshot = source.snapshot(roles, lasting=kept is not None)
+    keeper = _keeper(source, roles, snapshot, reading, kept) if kept else None
     with open_plan(reading.scheduler, reading.threads) as plan:
-        yield Pass(source, roles, plan, reading.progress)
+        yield Pass(source, roles, plan, reading.progress, snapshot, keeper)

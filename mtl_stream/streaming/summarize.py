@@ -7,13 +7,13 @@ from typing import Any
 
 from mtl_stream.errors import CrowdedError, FormulaError
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.io.location import PathLike, StorageOptions, locate
+from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
 from mtl_stream.streaming.accumulate import accumulate
-from mtl_stream.streaming.checkpoint import Checkpoint
+from mtl_stream.streaming.checkpoint import finishing
 from mtl_stream.streaming.passes import Progress, Reading, open_pass
 from mtl_stream.summaries.combine import combine
-from mtl_stream.summaries.merge import digest
+from mtl_stream.summaries.merge import digest, origins
 from mtl_stream.summaries.summaries import Summaries
 
 
@@ -47,6 +47,9 @@ def summarize(
         A row filter, such as `year <= 2016 and state != 'AK'`.
     checkpoint
         A path or URL for finished work. The same call resumes from it, and success deletes it.
+    cache
+        A path or URL that keeps each file's summaries. The next call reads only new and changed
+        files, and gives what a fresh pass would.
     storage_options
         Passed to fsspec for URLs.
     read_options
@@ -64,29 +67,29 @@ def summarize(
     >>> summarize(rows, "y ~ x1 + (1 + z1 | unit)", where="unit < 10").n_units
     10
     """
-    return summarize_rows(data, formula, pick(Reading, locals()))
+    reading = pick(Reading, locals())
+    with finishing(checkpoint, storage_options):
+        return summarize_rows(data, formula, reading)
 
 
 def summarize_rows(data: Any, formula: str, reading: Reading) -> Summaries:
+    """Return the summaries, and leave any checkpoint for the caller's `finishing` to delete."""
     parsed, request = parse_formula(formula), reading.request(formula)
     if parsed.failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
-    with open_pass(data, request.roles(), reading) as rows:
-        source, saved = rows.source, None
-        if reading.checkpoint is not None:
-            folder = locate(reading.checkpoint, reading.storage_options)
-            saved = Checkpoint(folder, source, request, rows.plan.n_parts(source.n_rows))
+    with open_pass(data, request.roles(), reading, request) as rows:
+        source = rows.source
+        grid = source.grid(parsed.units)
         while True:
             concurrent = min(rows.plan.concurrent, rows.plan.n_parts(source.n_rows))
             try:
-                result = rows.run(partial(accumulate, request, concurrent), combine, saved)
+                result = rows.run(partial(accumulate, request, concurrent), combine)
                 break
             except CrowdedError:
                 if concurrent == 1:
                     raise
                 rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
-    if saved:
-        saved.remove()
     if not result.n_units:
         raise request.no_rows(result.losses)
-    return replace(result, grid=source.grid(parsed.units), digests=(digest(result),))
+    files = origins(rows.snapshot, request.where) if source.stored else ()
+    return replace(result, grid=grid, digests=(digest(result),), origins=files)

@@ -2,14 +2,18 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError, ModelError
+from mtl_stream.formula.expressions import parse_filter
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.io.location import PathLike, StorageOptions, locate
+from mtl_stream.io.location import PathLike, StorageOptions, addresses, locate
+from mtl_stream.io.versions import Snapshot, hashed
 from mtl_stream.options import checked
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries
@@ -43,6 +47,49 @@ def digest(summaries: Summaries) -> str:
     steps = np.rint(values[np.isfinite(values)] * (np.pi * 1e6))
     hashed.update(np.sort(steps).astype("<i8").data)
     return hashed.hexdigest()[:32]
+
+
+def origins(snapshot: Snapshot, where: str | None) -> tuple[str, ...]:
+    """Return hashes that show whether another pass read the same rows, even if they were corrected.
+
+    Each file gives one of its address and the filter. A URL with a query gives none: the query may
+    tell it from another, and may hold a secret that a hash would let someone guess. One more stands
+    for these very files, and says whether the pass took `all` of their rows or `some`.
+    """
+    if any("?" in table.path and not table.is_local for table in snapshot.tables):
+        return ()
+    rule = where and [(node.op, node.value, len(node.args)) for node in parse_filter(where).walk()]
+    files = (f"file:{hashed(address, rule)}" for address in addresses(snapshot.tables))
+    return (f"{'all' if where is None else 'some'}:{snapshot.token()}", *files)
+
+
+def _refuse_same_files(parts: Sequence[Summaries], reused_names: bool) -> None:
+    holders: dict[str, list[int]] = defaultdict(list)
+    for later, part in enumerate(parts):
+        by_name, by_rows = set(), set()
+        for kind, _, token in (origin.partition(":") for origin in part.origins):
+            if kind != "file":
+                by_rows.update(holders[f"{'some' if kind == 'all' else 'all'}:{token}"])
+            elif not reused_names:
+                by_name.update(holders[f"file:{token}"])
+        for earlier in sorted(by_rows):
+            raise DataError(
+                f"Summaries {earlier + 1} and {later + 1} are of the same files, once with a "
+                "filter and once without, so some rows would count twice. Leave one of them out."
+            )
+        for earlier in sorted(by_name):
+            # Two sites may keep their own units at the same path.
+            both = parts[earlier].units, part.units
+            if len(unite(list(both))[0]) < sum(map(len, both)):
+                raise DataError(
+                    f"Summaries {earlier + 1} and {later + 1} read the same file with the same "
+                    "filter, so its rows would count twice. If the file was corrected or has "
+                    "grown, summarize all the files again, with cache= to read only what changed. "
+                    "If its name now holds other rows, merge with reused_names=True "
+                    "(--reused-names)."
+                )
+        for origin in part.origins:
+            holders[origin].append(later)
 
 
 def unite_grids(
@@ -81,12 +128,17 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
 
 @checked
 def merge(
-    summaries: Iterable[Summaries | PathLike], *, storage_options: StorageOptions = None
+    summaries: Iterable[Summaries | PathLike],
+    *,
+    reused_names: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Summaries:
     """Return the summaries that one pass over all the rows would give.
 
     `summaries` holds `Summaries` of one model, or the paths of saved ones. Their units may overlap
-    and their category levels may differ. Data that are already merged in are refused.
+    and their category levels may differ. Data that are already merged in are refused, and so
+    is a file that is, even if it has changed. `reused_names` says that such a file now holds other
+    rows, as a `today.csv` does.
 
     >>> days = [mtl.summarize(rows, formula, where=half) for half in ("x1 < 0", "x1 >= 0")]
     >>> merge(days).n_rows
@@ -104,6 +156,7 @@ def merge(
     if not parts:
         raise DataError("There is nothing to merge: the list of summaries is empty.")
     _refuse_mismatch(parts)
+    _refuse_same_files(parts, reused_names)
     digests = tuple(token for part in parts for token in part.digests)
     merged = combine(parts)
     if merged.estimates and merged.n_units < sum(part.n_units for part in parts):
@@ -114,5 +167,6 @@ def merge(
         merged,
         grid=unite_grids([part.grid for part in parts]),
         digests=digests,
+        origins=tuple(dict.fromkeys(origin for part in parts for origin in part.origins)),
         loaded_from=frozenset().union(*(part.loaded_from for part in parts)),
     )

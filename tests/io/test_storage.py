@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 
 from mtl_stream.errors import StoreError
-from mtl_stream.io import indexes, stores
+from mtl_stream.io import indexes, lock, stores
 from mtl_stream.io.location import locate
 
 INDEXES = {
@@ -128,5 +128,24 @@ stores.save(locate(sys.argv[1]), xr.Dataset({"s": 2.0}), kind="fit", overwrite=T
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "r"], check=False)
     assert done.returncode == -signal.SIGKILL
     assert stored(tmp_path / "r") == 1
+    with pytest.raises(StoreError, match="exists"):
+        stores.save(locate(tmp_path / "r"), result(3.0), kind="fit")
+    [ticket] = (tmp_path / ".r.mtl-lock").iterdir()
+    os.utime(ticket, (0, ticket.stat().st_mtime - lock.LEASE_SECONDS))
     stores.save(locate(tmp_path / "r"), result(3.0), kind="fit", overwrite=True)
     assert stored(tmp_path / "r") == 3
+    assert not ticket.parent.exists()
+
+
+def test_a_store_that_is_replaced_while_it_is_read_is_read_again(tmp_path, monkeypatch):
+    stores.save(locate(tmp_path / "r"), result(1.0), kind="fit")
+    read = stores._read_array
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(stores, "_read_array", read)
+        array = read(*arguments)
+        stores.save(locate(tmp_path / "r"), result(2.0), kind="fit", overwrite=True)
+        return array
+
+    monkeypatch.setattr(stores, "_read_array", overtaken)
+    xr.testing.assert_identical(stores.load(locate(tmp_path / "r"), kind="fit"), result(2.0))

@@ -1,15 +1,21 @@
 """Object stores, on an S3-compatible server that the tests start on loopback."""
 
+import json
 import logging
 import pickle
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 import xarray as xr
 
 import mtl_stream as mtl
+from mtl_stream.cli import commands
+from mtl_stream.cli.parser import build_parser
 from mtl_stream.datasets import simulate
+from mtl_stream.io import lock
+from mtl_stream.io.location import locate
 from mtl_stream.sources.base import Opening
 from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import assert_same, read
@@ -57,7 +63,7 @@ def test_s3_gives_the_local_result(name, options, tmp_path, caplog):
     source = open_source(url, Opening(storage_options=options))
     [part] = pickle.loads(pickle.dumps(source.parts({"y": "value"}, 1)))
     assert sum(len(block["y"]) for block in part()) == len(frame)
-    assert source.fingerprint() == open_source(url, Opening(storage_options=options)).fingerprint()
+    source.snapshot(None, lasting=True).check()
     assert SECRET not in caplog.text + repr(part)
 
 
@@ -102,3 +108,69 @@ def test_results_and_their_errors_hold_no_secret(options, tmp_path):
         with pytest.raises(mtl.StoreError, match=r"s3://rows/a\.zarr") as caught:
             call(f"s3://dummy-key:{SECRET}@rows/a.zarr", **remote)
         assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_destination_is_no_pattern(options):
+    fs, remote = fsspec.filesystem("s3", **options), {"storage_options": options}
+    others = dict.fromkeys(["rows/raw/run1.zarr/a", "rows/raw/out1.csv"], b"mine")
+    fs.pipe(others)
+    summaries = mtl.summarize(TRUTH.data, TRUTH.formula)
+    for _ in range(2):
+        summaries.save("s3://rows/raw/run[1].zarr", overwrite=True, **remote)
+    mtl.convert(TRUTH.data[["y"]], "s3://rows/raw/*", **remote)
+    mtl.fuse(summaries, n_subgroups=1).export("s3://rows/raw/out[1].csv", **remote)
+    assert {path: fs.cat_file(path) for path in others} == others
+    names = {path.split("/")[2] for path in fs.find("rows/raw")}
+    assert names == {"run1.zarr", "out1.csv", "run[1].zarr", "*", "out[1].csv"}
+    assert mtl.load("s3://rows/raw/run[1].zarr", **remote).n_rows == 240
+
+
+def test_folder_markers_and_a_cache(options):
+    fs, remote = fsspec.filesystem("s3", **options), {"storage_options": options}
+    for marker in ("days/", "days/old/", "days/old_$folder$", "total/", "cache/"):
+        fs.call_s3("put_object", Bucket="rows", Key=f"marked/{marker}")
+    days = {f"rows/marked/days/{day}.parquet": TRUTH.data[day::8] for day in range(8)}
+    fs.pipe({path: rows.to_parquet() for path, rows in days.items()})
+    assert locate("s3://rows/marked/days", options).files().keys() == days.keys()
+
+    def update():
+        cache = "s3://rows/marked/cache"
+        return mtl.summarize("s3://rows/marked/days", TRUTH.formula, cache=cache, **remote)
+
+    update().save("s3://rows/marked/total", **remote)
+    fs.call_s3("put_object", Bucket="rows", Key="marked/total/mean/")
+    fs.pipe_file("rows/marked/days/3.parquet", TRUTH.data[:7].to_parquet())
+    update().save("s3://rows/marked/total", overwrite=True, **remote)
+    assert mtl.load("s3://rows/marked/total", **remote).n_rows == 217
+
+
+def test_two_merges_at_once_lose_no_day(options, tmp_path):
+    total, flags = "s3://rows/total.zarr", ["--overwrite", "--storage-options", json.dumps(options)]
+    for day, path in enumerate([total, tmp_path / "1", tmp_path / "2"]):
+        mtl.summarize(TRUTH.data[day::3], TRUTH.formula).save(path, storage_options=options)
+    merges = [["merge", total, str(tmp_path / day), "-o", total, *flags] for day in "12"]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(commands.merge, map(build_parser().parse_args, merges)))
+    assert mtl.load(total, storage_options=options).n_rows == 240
+
+
+def test_the_lock_of_a_killed_process_expires(options, monkeypatch):
+    fs = fsspec.filesystem("s3", **options)
+    fs.pipe_file("rows/.out.csv.mtl-lock/killed", b"")
+    monkeypatch.setattr(lock, "LEASE_SECONDS", -1)
+    with lock.locked(locate("s3://rows/out.csv", options)):
+        assert not fs.exists("rows/.out.csv.mtl-lock/killed")
+    assert not fs.find("rows/.out.csv.mtl-lock")
+
+
+def test_a_first_save_that_is_cut_short_does_not_block_the_next(options, monkeypatch):
+    summaries, url = mtl.summarize(TRUTH.data, TRUTH.formula), "s3://rows/cut.zarr"
+    fs = locate(url, options).fs
+    copy = fs.cp_file
+    with monkeypatch.context() as patch:
+        patch.setattr(fs, "cp_file", lambda old, new: copy(old + "?" * ("mean" in old), new))
+        with pytest.raises(mtl.StoreError):
+            summaries.save(url, storage_options=options)
+    assert fs.find("rows/cut.zarr")
+    summaries.save(url, storage_options=options)
+    assert mtl.load(url, storage_options=options).n_rows == 240

@@ -22,12 +22,11 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 class Fatal(Blocks):
     """Rows whose reader logs each part, and is killed once in the middle of the `victim`th."""
 
+    stored = True
+
     def __init__(self, folder, victim):
         super().__init__(sales(), 90)
         self.folder, self.victim = Path(folder), victim
-
-    def fingerprint(self):
-        return "sales"
 
     def parts(self, roles, n_parts):
         parts = super().parts(roles, n_parts)
@@ -96,7 +95,8 @@ def test_a_killed_pass_resumes(tmp_path):
     finished = {number for number, _ in source.log()} - {int((path / "killed").read_text())}
     assert len(finished) >= 2
     damaged = finished.pop()
-    next(checkpoint.glob(f"part-*-{damaged}-of-16/mean/c/0/0")).unlink()
+    entry = next(checkpoint.glob(f"*-16-{damaged}"))
+    entry.write_bytes(entry.read_bytes()[:-100])
 
     with pytest.raises(mtl.StoreError, match="The model changed"):
         mtl.summarize(source, FORMULA, where="day > 1", checkpoint=checkpoint)
@@ -137,3 +137,22 @@ def test_a_checkpoint_at_a_url_with_parts_that_have_no_rows(tmp_path):
     assert_same(resumed, mtl.summarize(sales().query(where), FORMULA))
     assert source.reads == 3
     assert not fsspec.filesystem("memory").find(url)
+
+
+def test_a_cache_on_workers(cluster, tmp_path):
+    options = {"cache": tmp_path / "cache", "scheduler": cluster.scheduler_address}
+    for days in (range(6), [2]):
+        for day in days:
+            sales(50 * len(days) + day).to_parquet(tmp_path / f"{day}.parquet")
+        found = mtl.summarize(tmp_path / "*.parquet", FORMULA, progress=max, **options)
+        assert_same(found, mtl.summarize(tmp_path / "*.parquet", FORMULA))
+
+
+def test_progress_inside_tasks_that_fill_every_thread(cluster, tmp_path):
+    sales().to_parquet(file := tmp_path / "rows.parquet")
+    with distributed.Client(cluster) as client:
+        tasks = [
+            client.submit(mtl.summarize, file, FORMULA, progress=max, workers=[worker], pure=False)
+            for worker in client.nthreads()
+        ]
+        assert [task.result(timeout=120).n_rows for task in tasks] == [3000, 3000]

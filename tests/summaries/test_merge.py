@@ -92,3 +92,38 @@ def test_small_units_leave_no_trace_in_a_shared_store(tmp_path):
     assert "rare" not in (tmp_path / "s/zarr.json").read_text()
     with pytest.raises(mtl.DataError, match="No unit has"):
         whole.save(tmp_path / "t", min_unit_size=10_000)
+
+
+def test_a_file_that_is_merged_in_is_refused_even_if_it_was_corrected(tmp_path):
+    frame, file, total = sales(300), tmp_path / "monday.parquet", tmp_path / "total"
+    frame.to_parquet(file)
+    early, late = (mtl.summarize(file, FORMULA, where=half) for half in ("day < 9", "day >= 9"))
+    mtl.merge([early, late]).save(total)
+    with pytest.raises(mtl.DataError, match="once with a filter and once without"):
+        mtl.merge([early, mtl.summarize(file, FORMULA)], reused_names=True)
+
+    frame.assign(y=frame.y + 1).to_parquet(file)
+    (tmp_path / "link.parquet").symlink_to(file)
+    again = mtl.summarize(tmp_path / "link.parquet", FORMULA, where="day<9")
+    with pytest.raises(mtl.DataError, match=r"1 and 2 read the same file.*reused_names=True"):
+        mtl.merge([total, again])
+    assert mtl.merge([total, again], reused_names=True).n_rows == 300 + early.n_rows
+    with pytest.raises(mtl.DataError, match="hold the same data"):
+        mtl.merge([total, early], reused_names=True)
+    assert "monday" not in (total / "zarr.json").read_text()
+
+    frame.assign(store=frame.store + 100).to_parquet(file)  # another site's, at the same path
+    assert mtl.merge([total, mtl.summarize(file, FORMULA, where="day < 9")]).n_units > 30
+
+
+def test_a_total_does_not_replace_one_that_has_grown_since_it_was_read(tmp_path):
+    days, total = [mtl.summarize(sales()[day::4], FORMULA) for day in range(4)], tmp_path / "total"
+    days[0].save(total)
+    first, second = mtl.merge([total, days[1]]), mtl.merge([mtl.load(total), days[2]])
+    first.save(total, overwrite=True)
+    with pytest.raises(mtl.StoreError, match="was saved again after it was read"):
+        second.save(total, overwrite=True)
+    mtl.merge([first, days[3]]).save(total, overwrite=True)
+    assert mtl.load(total).n_rows == 2250
+    days[2].save(total, overwrite=True)
+    assert mtl.load(total).n_rows == 750
