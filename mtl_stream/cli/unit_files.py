@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from mtl_stream.columns.blocks import Coded, Column, as_coded
+from mtl_stream.columns.spelling import plain
 from mtl_stream.errors import DataError
 from mtl_stream.io.tables import unescaped
 from mtl_stream.report.maps import coordinate_names
@@ -55,6 +56,7 @@ def read_mapping(source: Source, column: str, units: Sequence[str]) -> pd.Series
     others = [name for name in source.table_names() if name not in units]
     column = others[0] if len(others) == 1 else column
     values = _read(source, units, [column], spelt=True)[column]
+    values = values.map(lambda value: plain(value) if isinstance(value, str) else value)
     _refuse_variants(values, source.shown)
     return values
 

@@ -1,14 +1,14 @@
 """Columns of numbers or coded text, and blocks of them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 BLOCK_ROWS = 1 << 17
-_MOST_ROWS = 2 * BLOCK_ROWS  # bounds the temporary columns, however large a source's blocks are
+_FULL_WIDTH = 40  # columns; a wider block has fewer rows, and so at most 42 MB of floats
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,33 @@ class Numerals(Coded):
     """Text such as `0101`, which is itself as an id and a number otherwise."""
 
 
+@dataclass(frozen=True)
+class ModelDates(Coded):
+    """Dates as text such as `2001-02-30 12:00:00`, on a calendar that is not the Gregorian."""
+
+    calendar: str  # julian, noleap, all_leap, 360_day, or "mixed" for several in one column
+
+
 # A plain column is 1-D and contiguous: floats (NaN is missing), integers, booleans or datetime64.
 Column: TypeAlias = np.ndarray | Coded
 
 # Columns of equal length. Their buffers may be reused for the next block.
 Block: TypeAlias = Mapping[str, Column]
 
-# How a column is read. An "id" never passes through floats, and keeps its spelling. A "response" is
-# a "value" in which a lost chunk would invent outcomes. A "copy" may later serve as any of these:
-# integers with gaps come as masked arrays, and numbers whose spelling matters as `Numerals`.
-Role: TypeAlias = Literal["id", "value", "response", "copy"]
+# How a column is read. An "id" never passes through floats, and keeps its spelling. A "copy" may
+# later serve as an id or a "value": integers with gaps come as masked arrays, and numbers whose
+# spelling matters as `Numerals`.
+Role: TypeAlias = Literal["id", "value", "copy"]
 Roles: TypeAlias = Mapping[str, Role]
+
+
+def rows_across(n_columns: int) -> int:
+    """Return the rows for a block of this many columns.
+
+    >>> rows_across(9), rows_across(400)
+    (131072, 13107)
+    """
+    return max(1, BLOCK_ROWS * _FULL_WIDTH // max(n_columns, _FULL_WIDTH))
 
 
 def with_gaps(values: np.ndarray, absent: np.ndarray, role: Role) -> Column:
@@ -88,7 +104,7 @@ def length(rows: Column | Block) -> int:
 def rearranged(column: Column, how: Any) -> Column:
     """Return the column with `how` applied to its array of rows."""
     if isinstance(column, Coded):
-        return type(column)(how(column.codes), column.values)
+        return replace(column, codes=how(column.codes))
     return how(column)
 
 
@@ -103,7 +119,7 @@ def copied(block: Block) -> Block:
 
 
 def slices(block: Block) -> Iterator[Block]:
-    """Cut a block into pieces of bounded size."""
-    n_rows = length(block)
-    for start in range(0, n_rows, _MOST_ROWS):
-        yield block if n_rows <= _MOST_ROWS else take(block, slice(start, start + _MOST_ROWS))
+    """Cut a block into pieces that bound the temporary columns, however large it is."""
+    n_rows, most = length(block), 2 * rows_across(len(block))
+    for start in range(0, n_rows, most):
+        yield block if n_rows <= most else take(block, slice(start, start + most))

@@ -13,14 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_stream.columns.blocks import (
-    BLOCK_ROWS,
     Block,
     Coded,
     Column,
+    ModelDates,
     Numerals,
     Role,
     Roles,
     decoded,
+    rows_across,
     with_gaps,
 )
 from mtl_stream.errors import DataError
@@ -161,7 +162,7 @@ def block_rows(kinds: Iterable[pa.DataType]) -> int:
     """Return the rows for a block. With text it is longer, so that its levels recur."""
     kinds = list(kinds)
     text = any(is_text(kind) or pa.types.is_dictionary(kind) for kind in kinds)
-    return BLOCK_ROWS * min(8, max(1, 80 // len(kinds))) if text else BLOCK_ROWS
+    return rows_across(len(kinds)) * (min(8, max(1, 80 // len(kinds))) if text else 1)
 
 
 def from_batches(batches: Iterable[pa.RecordBatch], roles: Roles) -> Iterator[Block]:
@@ -206,22 +207,32 @@ def _from_objects(values: np.ndarray, name: str, role: Role) -> Column:
         array = pa.array(values, from_pandas=True)
         if not isinstance(array.type, pa.BaseExtensionType):
             return from_arrow(array, name, role)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+    except (pa.ArrowInvalid, TypeError, OverflowError):
         pass
     # Arrow has no plain type for UUIDs, intervals, cftime dates or integers past 64 bits.
-    codes, levels = pd.factorize(values)
+    try:
+        codes, levels = pd.factorize(values)
+    except TypeError:
+        raise _unusable(name, "lists, dicts or other such objects") from None
     if len(types := {type(level).__name__ for level in levels}) > 1:
         raise DataError(
             f"Column {name!r} mixes values of types {' and '.join(sorted(types))}. "
             "Give it one type, for example with pandas.to_numeric or .astype(str)."
         )
-    return Coded(codes, np.array([str(level) for level in levels], object))
+    text = np.array([str(level) for level in levels], object)
+    calendar = getattr(next(iter(levels), None), "calendar", None)
+    if calendar in ("julian", "noleap", "all_leap", "360_day"):
+        return ModelDates(codes, text, calendar)
+    return Coded(codes, text)
 
 
 def from_pandas(values: Any, name: str, role: Role) -> Column:
     """Return the `.array` of a pandas Series as a column. Zoned times become UTC."""
     if isinstance(values, pd.Categorical):
-        return Coded(values.codes, decoded(from_pandas(values.categories.array, name, "id")))
+        levels = from_pandas(values.categories.array, name, "id")
+        if isinstance(levels, ModelDates):
+            return ModelDates(values.codes, decoded(levels), levels.calendar)
+        return Coded(values.codes, decoded(levels))
     if hasattr(values, "__arrow_array__") and not isinstance(
         values.dtype, pd.IntervalDtype | pd.PeriodDtype
     ):

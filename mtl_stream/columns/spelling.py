@@ -1,4 +1,4 @@
-"""Text that differs only in Unicode form or in surrounding spaces is one id or level."""
+"""Text that differs only in Unicode form, kind of space or surrounding spaces is one value."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 # All of Unicode's white space, which ends at U+3000, and the spaces of no width.
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
+# Such as the no-break space, which looks like a plain one between words.
+_AS_SPACE = {ord(space): " " for space in _SPACES if unicodedata.category(space) == "Zs"}
 
 
 def plain(text: str) -> str:
@@ -19,7 +21,7 @@ def plain(text: str) -> str:
     >>> plain("\\u00a0Zu\\u0308rich ") == "Z\\u00fcrich"
     True
     """
-    return unicodedata.normalize("NFC", text).strip(_SPACES)
+    return unicodedata.normalize("NFC", text).strip(_SPACES).translate(_AS_SPACE)
 
 
 def plain_all(texts: Any) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.matching import find_units
+from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import ModelError
 from mtl_stream.fitting.estimate import Grouping
 from mtl_stream.fitting.given import by_unit
@@ -30,7 +31,7 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
     check_size(len(units), q, ":".join(design.units))
     require_for_fit(len(units), q, len(design.features) + 1, options.n_subgroups or 1)
     if options.labels is not None:
-        labels = pd.factorize(by_unit(options.labels, units, "labels"))[0]
+        labels = pd.factorize(plain_all(np.asarray(by_unit(options.labels, units, "labels"))))[0]
     elif options.limits(len(units)).most == 1:
         labels = np.zeros(len(units), int)
     elif options.method == "paper":

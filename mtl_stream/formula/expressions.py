@@ -12,9 +12,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.columns.blocks import Block, Coded, Column, decoded, in_use, length, missing, take
+from mtl_stream.columns.blocks import (
+    Block,
+    Coded,
+    Column,
+    ModelDates,
+    decoded,
+    in_use,
+    length,
+    missing,
+    take,
+)
 from mtl_stream.columns.spelling import plain, plain_all
 from mtl_stream.errors import DataError, FormulaError, suggest
+from mtl_stream.formula.model_dates import count_days, fields_of
 from mtl_stream.formula.syntax import Node, parse
 
 _ARITHMETIC: dict[str, Any] = {
@@ -144,10 +155,26 @@ def _dates(value: Any, node: Node) -> pd.DatetimeIndex:
     return _from_text(values.astype(object), convert, "dates written as 2020-01-31", node)
 
 
+def _date_field(values: list[Any], field: str, node: Node) -> list[np.ndarray]:
+    """Return a field of each array of dates. The field "order" is one by which they compare."""
+    try:
+        name = "values" if field == "order" else field
+        return [np.asarray(getattr(_dates(value, node), name)) for value in values]
+    except DataError:
+        found = [(fields_of(value) or {}).get(field) for value in values]
+        if any(each is None for each in found):
+            raise
+        return found  # type: ignore[return-value]
+
+
 def _calendar(value: Any, node: Node) -> np.ndarray:
+    if isinstance(value, ModelDates) and node.value in ("dayofyear", "weekday"):
+        return _by_level(
+            value, lambda days: count_days(days, value.calendar, node.value, node.name)
+        )
     if isinstance(value, Coded):
         return _by_level(value, lambda levels: _calendar(levels, node))
-    return np.asarray(getattr(_dates(value, node), node.value))
+    return _date_field([value], node.value, node)[0]
 
 
 def _unless(absent: Any, result: Any) -> Any:
@@ -165,7 +192,7 @@ def _compare(op: str, left: Any, right: Any, node: Node) -> Any:
     sides = [decoded(side) for side in (left, right)]
     kinds = {np.asarray(side).dtype.kind for side in sides}
     if "M" in kinds or any(isinstance(side, str) and _DATE.fullmatch(side) for side in sides):
-        sides = [_dates(side, node).values for side in sides]
+        sides = _date_field(sides, "order", node)
     elif kinds <= set("OUT"):
         sides = [plain(side) if isinstance(side, str) else plain_all(side) for side in sides]
     else:

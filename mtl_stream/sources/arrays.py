@@ -14,14 +14,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mtl_stream.columns.blocks import (
-    BLOCK_ROWS,
     Block,
     Coded,
     Column,
+    ModelDates,
     Numerals,
     Role,
     Roles,
     decoded,
+    rows_across,
 )
 from mtl_stream.errors import DataError
 from mtl_stream.sources.base import POSITION, Parts, Source, split
@@ -30,7 +31,7 @@ from mtl_stream.sources.cf import decode
 
 BOUNDS = ("bounds", "climatology")  # attributes that name a variable of cell bounds
 MAX_FEATURE_ARRAY_WIDTH = 256
-_MAX_BLOCK_ROWS = 4 * BLOCK_ROWS
+_MOST_BLOCKS = 4  # a tile of up to this many blocks' rows is read whole, to spare copies
 
 Region: TypeAlias = tuple[slice, ...]
 Reader: TypeAlias = Callable[[Region], np.ndarray]  # gives a region's stored values
@@ -57,6 +58,8 @@ class Variable(ABC):
             column = decode(stored, self.attrs, self.name, role)
         else:
             column = Coded(stored, self._levels)
+        if (calendar := self.attrs.get("model_calendar")) and isinstance(column, Coded):
+            return ModelDates(column.codes, column.values, calendar)
         if not self.attrs.get("numerals") or role == "id" or not isinstance(column, Coded):
             return column
         if role == "copy":
@@ -130,15 +133,16 @@ class Tiling:
 
 def tiling_of(fields: Collection[Field], sizes: Mapping[str, int]) -> Tiling:
     """Return tiles of whole chunks of the largest variables, with at least a block's rows."""
+    rows = rows_across(len(fields))
     variables = [item.variable for item in fields if len(item.dims) == len(sizes)]
     chunkings = [dict(zip(v.dims, v.chunks, strict=True)) for v in variables if v.chunks]
     steps = {dim: max((chunks[dim] for chunks in chunkings), default=1) for dim in sizes}
     volumes = [math.prod(chunks[dim] for dim in sizes) for chunks in chunkings]
-    if chunkings and math.prod(steps.values()) > 4 * max(*volumes, _MAX_BLOCK_ROWS):
+    if chunkings and math.prod(steps.values()) > 4 * max(*volumes, _MOST_BLOCKS * rows):
         # Chunks that lie across each other have the whole array as their common tile.
         steps = {dim: chunkings[int(np.argmax(volumes))][dim] for dim in sizes}
     for dim in reversed(list(sizes)):
-        more = max(1, BLOCK_ROWS // math.prod(steps.values()))
+        more = max(1, rows // math.prod(steps.values()))
         steps[dim] = max(1, min(steps[dim] * more, sizes[dim]))
     return Tiling(sizes, steps)
 
@@ -158,16 +162,16 @@ def _spread(column: Any, item: Field, tile: Mapping[str, slice], shape: list[int
     return np.broadcast_to(own, shape).flatten()
 
 
-def _slabs(tile: dict[str, slice]) -> Iterator[dict[str, slice]]:
-    """Cut a tile that is too large for one block along its leading dimensions."""
+def _slabs(tile: dict[str, slice], rows: int) -> Iterator[dict[str, slice]]:
+    """Cut a tile that is too large for one block of `rows` along its leading dimensions."""
     cells = math.prod(span.stop - span.start for span in tile.values())
-    if cells <= _MAX_BLOCK_ROWS:
+    if cells <= _MOST_BLOCKS * rows:
         yield tile
         return
     dim, span = next((dim, span) for dim, span in tile.items() if span.stop - span.start > 1)
-    step = max(1, 2 * BLOCK_ROWS * (span.stop - span.start) // cells)
+    step = max(1, 2 * rows * (span.stop - span.start) // cells)
     for start in range(span.start, span.stop, step):
-        yield from _slabs(tile | {dim: slice(start, min(start + step, span.stop))})
+        yield from _slabs(tile | {dim: slice(start, min(start + step, span.stop))}, rows)
 
 
 def read_tiles(
@@ -175,7 +179,8 @@ def read_tiles(
 ) -> Iterator[Block]:
     """Yield the rows of the tiles `numbers`."""
     readers = {item.variable: item.variable.reader() for item in fields.values()}
-    for tile in (slab for number in numbers for slab in _slabs(tiling.tile(number))):
+    rows = rows_across(len(fields))
+    for tile in (slab for number in numbers for slab in _slabs(tiling.tile(number), rows)):
         shape = [span.stop - span.start for span in tile.values()]
         block = {}
         for name, item in fields.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
+from mtl_stream.columns.blocks import Block, Roles, rows_across
 from mtl_stream.columns.conversion import block_rows, from_batches
 from mtl_stream.io.location import Location
 from mtl_stream.sources.base import Parts, Source, split_rows
@@ -22,14 +22,17 @@ def _table_blocks(table: pa.Table, roles: Roles) -> Iterator[Block]:
 def _dataset_blocks(dataset: Any, roles: Roles) -> Iterator[Block]:
     with guard():
         batches = dataset.to_batches(
-            columns=list(roles), batch_size=BLOCK_ROWS, batch_readahead=2, fragment_readahead=1
+            columns=list(roles),
+            batch_size=rows_across(len(roles)),
+            batch_readahead=2,
+            fragment_readahead=1,
         )
         yield from from_batches(batches, roles)
 
 
 def _query_blocks(query: Any, roles: Roles) -> Iterator[Block]:
     with guard():
-        for frame in query.select(list(roles)).collect_batches(chunk_size=BLOCK_ROWS):
+        for frame in query.select(list(roles)).collect_batches(chunk_size=rows_across(len(roles))):
             yield from _table_blocks(frame.to_arrow(), roles)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.columns.blocks import Coded, Column
+from mtl_stream.columns.blocks import Column, ModelDates
 from mtl_stream.errors import DataError
 
 _SECOND, _DAY = 10**6, 86_400 * 10**6  # in microseconds
@@ -159,7 +159,7 @@ def _column(times: np.ndarray, absent: np.ndarray, calendar: str, name: str) -> 
         f"{year:0{4 + (year < 0)}}-{month:02}-{day:02} {time[11:].removesuffix('.000000')}"
         for year, month, day, time in zip(years.tolist(), months, days, clocks, strict=True)
     ]
-    return Coded(codes, np.array(text, object))
+    return ModelDates(codes, np.array(text, object), calendar)
 
 
 def dates_of(

@@ -152,7 +152,7 @@ def _spelling_matters(cells: pa.Array, values: pa.Array) -> bool:
 
 
 def _numbers(cells: pa.Array, name: str, role: Role, decimal: str | None) -> Column:
-    if role in ("value", "response"):
+    if role == "value":
         return from_arrow(_floats(cells, decimal), name, role)
     if role == "id":
         integers = _integer_ids(cells)

@@ -13,6 +13,7 @@ import numpy as np
 from mtl_stream.columns.blocks import (
     Coded,
     Column,
+    ModelDates,
     Numerals,
     as_coded,
     length,
@@ -78,6 +79,7 @@ class ColumnWriter:
         self._form = Form(np.dtype(np.float64))
         self._blank = True  # no value has been seen
         self._numerals = True  # all the text so far spells integers
+        self._calendars: set[str | None] = set()  # None for values that are no model dates
         self._levels: dict[Any, int] = {}
         self._mapped: tuple[Any, np.ndarray] = (None, np.empty(0))
         self._buffer = np.empty(self._chunk_rows, self._form.stored)
@@ -95,6 +97,7 @@ class ColumnWriter:
             return
         self._blank = False
         self._numerals &= isinstance(column, Numerals) or not isinstance(column, Coded)
+        self._calendars.add(column.calendar if isinstance(column, ModelDates) else None)
         self._push(self._encode(column))
 
     def _joined(self, column: Column) -> Form:
@@ -219,4 +222,6 @@ class ColumnWriter:
             attrs["missing_value"] = form.missing
         if form.dtype.kind == "O" and self._numerals:
             attrs["numerals"] = True
+        if any(calendars := list(self._calendars)):
+            attrs["model_calendar"] = calendars[0] if len(calendars) == 1 else "mixed"
         return form.stored, attrs, self._level_array() if form.coded else None

@@ -7,14 +7,11 @@ from typing import Any
 import pyarrow as pa
 from fsspec.asyn import sync
 
-from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
+from mtl_stream.columns.blocks import Block, Roles, rows_across
 from mtl_stream.columns.conversion import from_batches
 from mtl_stream.extras import import_extra
 from mtl_stream.io.location import Location
 from mtl_stream.sources.base import Opening, Parts, StoredSource
-
-# With several partitions, the rows would come in another order in each pass.
-_SCAN = {"datafusion.execution.target_partitions": 1, "datafusion.execution.batch_size": BLOCK_ROWS}
 
 
 def _s3_options(fs: Any) -> dict[str, Any]:
@@ -48,8 +45,13 @@ def _open(location: Location) -> Any:
 
 
 def _blocks(location: Location, roles: Roles) -> Iterator[Block]:
+    config = {
+        # With several partitions, the rows would come in another order in each pass.
+        "datafusion.execution.target_partitions": 1,
+        "datafusion.execution.batch_size": rows_across(len(roles)),
+    }
     with location.guard():
-        scan = _open(location).scan(list(roles), session_config=_SCAN)
+        scan = _open(location).scan(list(roles), session_config=config)
         yield from from_batches(pa.RecordBatchReader.from_stream(scan), roles)
 
 

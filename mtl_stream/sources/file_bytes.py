@@ -43,7 +43,7 @@ def text_options(read_options: Mapping[str, str] | None) -> tuple[str, str | Non
 
 def serves_ranges(location: Location) -> bool:
     """Return whether a file can be read from any offset, which some HTTP servers do not allow."""
-    if not location.path.startswith(("http://", "https://")):
+    if not location.is_web:
         return True
     with location.guard(), location.fs.open(location.path, cache_type="none") as file:
         try:

@@ -3,10 +3,9 @@
 import posixpath
 import re
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from mtl_stream.errors import DataError, StoreError
-from mtl_stream.io.location import Location
+from mtl_stream.io.location import Location, concurrently
 from mtl_stream.io.stores import stored_kind
 from mtl_stream.sources.file_names import FORMATS, ZARR_MARKERS, endings, is_hidden, is_note
 from mtl_stream.sources.formats import JSON, PROSE, READABLE, UNKNOWN, format_of
@@ -14,7 +13,6 @@ from mtl_stream.sources.lakes import delta_tables, kind_of_lake, refuse_parts_of
 
 _ZARR_CHUNK = re.compile(r"/c(/\d+)+$")
 _STORE = re.compile(r".*?\.zarr(?=/)")
-_LOOKS_AT_ONCE = 16  # a look at a remote file is mostly a wait
 
 
 def is_zarr(location: Location) -> bool:
@@ -26,8 +24,7 @@ def _formats(root: Location, sizes: Mapping[str, int | None]) -> dict[str, str]:
     named = {path: FORMATS.get(endings(posixpath.basename(path))[1]) for path in sizes}
     forms = {path: form for path, form in named.items() if form}
     others = [path for path in sizes if not named[path] and sizes[path] != 0 and not is_note(path)]
-    with ThreadPoolExecutor(_LOOKS_AT_ONCE) as pool:
-        forms |= zip(others, pool.map(format_of, map(root.at, others)), strict=True)
+    forms |= zip(others, concurrently(format_of, [*map(root.at, others)]), strict=True)
     # JSON or irregular text is a note beside another format, and may be data among its like.
     if set(forms.values()) <= {"JSON Lines", JSON, PROSE}:
         forms = {path: "JSON Lines" if form == JSON else form for path, form in forms.items()}

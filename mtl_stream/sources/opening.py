@@ -31,9 +31,10 @@ def _is(data: Any, library: str, *classes: str) -> bool:
 
 def _is_column(data: Any) -> bool:
     return (
-        isinstance(data, list | tuple | range)
+        isinstance(data, list | tuple | range | pa.Array | pa.ChunkedArray)
         or (getattr(data, "ndim", None) is not None and not hasattr(data, "columns"))
         or _is(data, "polars", "Series")
+        or _is(data, "dask", "Series")
     )
 
 
@@ -60,6 +61,12 @@ def _open_mapping(data: Mapping[Any, Any], opening: Opening) -> Source:
     if not values or not all(map(_is_column, values)):
         return _open_tables(values, list(data), opening)
     if all(_is(value, "pandas", "Series") for value in values):
+        if not all(value.index.equals(values[0].index) for value in values):
+            # Aligning leaves gaps, which would turn plain integers into floats.
+            data = {
+                name: value.convert_dtypes() if value.dtype.kind in "iub" else value
+                for name, value in data.items()
+            }
         with guard():
             return open_source(pd.DataFrame(data))
     from mtl_stream.sources.xarray_data import from_arrays

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import delayed
 
-from mtl_stream.columns.blocks import Block, Coded, Column, Roles
+from mtl_stream.columns.blocks import Block, Column, Roles, rearranged
 from mtl_stream.columns.conversion import SharedLevels, block_rows, from_pandas
 from mtl_stream.sources.base import Part, Parts, Source, split_rows
 
@@ -46,8 +46,8 @@ def _blocks(arrays: dict[str, Any], roles: Roles) -> Iterator[Block]:
     step = block_rows(pa.string() if name in text else pa.null() for name in roles)
 
     def read(name: str, rows: slice) -> Column:
-        if isinstance(whole := categories.get(name), Coded):
-            return Coded(whole.codes[rows], whole.values)
+        if name in categories:
+            return rearranged(categories[name], lambda codes: codes[rows])
         if name in text:
             return text[name](pa.array(arrays[name][rows]))
         return from_pandas(arrays[name][rows], name, roles[name])

@@ -5,7 +5,7 @@ from functools import partial
 
 import pyarrow.parquet as pq
 
-from mtl_stream.columns.blocks import Block, Roles
+from mtl_stream.columns.blocks import Block, Roles, rows_across
 from mtl_stream.columns.conversion import block_rows, from_batches, is_text
 from mtl_stream.io.location import Location
 from mtl_stream.sources.base import Opening, Parts, StoredSource, split
@@ -21,7 +21,7 @@ def _blocks(
             stream,
             read_dictionary=text,
             pre_buffer=False,
-            buffer_size=1 << 20,
+            buffer_size=8 * rows_across(len(roles)),  # for each column: a block's floats
             page_checksum_verification=True,
             coerce_int96_timestamp_unit="us",  # as Spark means them; nanoseconds end in 2262
         )

@@ -6,14 +6,12 @@ from functools import partial
 
 import pandas as pd
 
-from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
+from mtl_stream.columns.blocks import Block, Roles, rows_across
 from mtl_stream.columns.conversion import from_pandas
 from mtl_stream.errors import DataError
 from mtl_stream.io.location import Location
 from mtl_stream.sources.base import Opening, Parts, StoredSource
 from mtl_stream.sources.file_bytes import random_access
-
-_CELLS_AT_ONCE = 1 << 22  # pandas reads every column of a row before it picks some
 
 
 def _frames(
@@ -55,7 +53,7 @@ class StataSource(StoredSource):
         self.names, self._labelled = list(first), list(first.select_dtypes("category"))
 
     def parts(self, roles: Roles, n_parts: int) -> Parts:
-        n_rows = min(BLOCK_ROWS, _CELLS_AT_ONCE // len(self.names))
+        n_rows = rows_across(len(self.names))  # pandas reads every column before it picks some
         labelled = [name for name in self._labelled if name in roles]
         # Labels on only some values, such as the ends of a scale, leave a column numbers.
         for frame in _frames(self.location, n_rows, labelled, labels=True) if labelled else ():

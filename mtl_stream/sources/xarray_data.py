@@ -16,7 +16,7 @@ import pyarrow as pa
 import xarray as xr
 from dask.delayed import delayed
 
-from mtl_stream.columns.blocks import Coded, Roles
+from mtl_stream.columns.blocks import Coded, ModelDates, Roles
 from mtl_stream.columns.conversion import from_arrow, from_pandas
 from mtl_stream.errors import DataError
 from mtl_stream.extras import import_extra
@@ -182,12 +182,22 @@ class XarraySource(_HeldSource):
             if name in self._stacked and roles[name] == "id":
                 levels = ":".join(map(str, self._dataset.indexes[name].names))
                 raise DataError(f"{name!r} is a stacked dimension. Write {levels} in its place.")
+        self._require_files(fields)
         for store in self.locations() if self._ours else ():
             if store.fs.isdir(store.path):  # xarray would read an absent chunk as the fill value
                 from mtl_stream.sources.zarr_store import ZarrSource
 
                 ZarrSource(store, self.opening).require_chunks(fields)
         return super()._parts(fields, roles, tiling, n_parts)
+
+    def _require_files(self, fields: Mapping[str, Field]) -> None:
+        """Refuse Dask arrays whose file is gone. A persisted one needs none, so try a cell."""
+        for variable in {item.variable for item in fields.values()}:
+            if isinstance(variable, XarrayVariable) and dask.is_dask_collection(variable.data):
+                path = variable.data.encoding.get("source") or self._dataset.encoding.get("source")
+                if isinstance(path, str) and "://" not in path and not os.path.exists(path):
+                    with locate(path).guard():
+                        variable.data[(slice(1),) * len(variable.dims)].compute()
 
     def locations(self) -> Sequence[Location]:
         path = self._dataset.encoding.get("source")
@@ -281,7 +291,10 @@ def _own_array(name: str, array: Any) -> Any:
 
 def _column(name: str, array: Any, dims: Sequence[Any] = ("__row__",)) -> XarrayVariable:
     array = _lazy_array(array) if dask.is_dask_collection(array) else _own_array(name, array)
-    attrs, levels = {}, None
+    attrs: dict[str, Any] = (
+        {"model_calendar": array.calendar} if isinstance(array, ModelDates) else {}
+    )
+    levels = None
     if isinstance(array, Coded):
         array, levels = array.codes, _variable(name, xr.Variable("level", array.values), {})
     elif np.ma.isMaskedArray(array) and array.dtype.kind in "iu":

@@ -50,10 +50,7 @@ class Request:
         if self.where is not None:
             where = parse_filter(self.where)
             names, ids = names + where.columns(), ids | spelled_columns(where)
-        outcome = [
-            n for node in (formula.response, formula.failures) if node for n in node.columns()
-        ]
-        return {n: "id" if n in ids else "response" if n in outcome else "value" for n in names}
+        return {n: "id" if n in ids else "value" for n in names}
 
     def no_rows(self, losses: Losses) -> DataError:
         if losses.n_rows:

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
+from mtl_stream.cli.unit_files import read_mapping
+from mtl_stream.sources.opening import open_source
 from tests.support.fitted import draw
 from tests.support.summary_checks import Blocks, assert_same
 
@@ -21,6 +23,7 @@ def mistyped(seed=0):
     rng = np.random.default_rng(seed)
 
     def retype(text):
+        text = text.replace(" ", rng.choice([" ", "\u00a0", "\u202f"]))
         return rng.choice(SPELLINGS).format(unicodedata.normalize(rng.choice(["NFC", "NFD"]), text))
 
     return CLEAN.assign(**{name: CLEAN[name].map(retype) for name in ("unit", "kind", "sign")})
@@ -61,3 +64,13 @@ def test_those_that_differ_in_case_get_a_finding():
     assert "unit holds both 'Z\u00dcRICH 2' and 'Z\u00fcrich 2'" in text
     assert "kind holds both 'Tea' and 'tea'" in text
     assert "holds both" not in mtl.fit(CLEAN, FORMULA).summary()
+
+
+def test_the_names_of_known_subgroups_too():
+    names = ["caf\u00e9", "cafe\u0301", "tea", "tea\u00a0"] * 3
+    table = pd.DataFrame({"unit": CLEAN.unit.unique(), "subgroup": names})
+    for labels in (
+        table.set_index("unit").subgroup,
+        read_mapping(open_source(table), "", ["unit"]),
+    ):
+        assert mtl.fit(CLEAN, FORMULA, labels=labels).n_subgroups == 2

@@ -112,8 +112,7 @@ def grid():
 
 @pytest.mark.parametrize("form", ["memory", "dask", "zarr", "netcdf", "converted"])
 def test_a_grid_is_read_cell_by_cell(form, grid, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "BLOCK_ROWS", 40)
-    monkeypatch.setattr(arrays, "_MAX_BLOCK_ROWS", 160)
+    monkeypatch.setattr(arrays, "rows_across", lambda width: 40)
     data = grid if form == "memory" else grid.chunk(time=30, lat=3, lon=2)
     if form == "zarr":
         data.to_zarr(data := tmp_path / "a.zarr", consolidated=False)
@@ -200,8 +199,8 @@ NULLABLE = {
 @pytest.mark.parametrize("kind", NULLABLE)
 @pytest.mark.parametrize("beside", [np.ones, da.ones])
 def test_ids_with_gaps_in_a_mapping_stay_exact(kind, beside):
-    source = from_arrays({"unit": NULLABLE[kind](), "y": beside(4)})
-    assert cells(read(source, ids=["unit"])["unit"]) == BIG
+    columns = {"unit": NULLABLE[kind](), "y": beside(4)}
+    assert cells(read(columns, ids=["unit"])["unit"]) == BIG
 
 
 def test_pandas_types_in_a_dataset_stay_exact():

@@ -6,6 +6,8 @@ import pytest
 import xarray as xr
 
 import mtl_stream as mtl
+from mtl_stream.formula.expressions import evaluate, parse_filter
+from mtl_stream.sources.opening import open_source
 from tests.support.source_rows import cells, read
 
 CALENDARS = ["standard", "proleptic_gregorian", "julian", "noleap", "all_leap", "360_day"]
@@ -95,3 +97,52 @@ def test_yearly_files_count_from_their_own_year(calendar, n_days, tmp_path):
     for data in (run, mtl.convert(run, tmp_path / "rows.zarr")):
         units = mtl.summarize(data, "y ~ (1 | time)").units
         assert (len(units), units[n_days]) == (2 * n_days, "2004-01-01 00:00:00")
+
+
+@pytest.mark.parametrize(
+    ("calendar", "n_days", "february"),
+    [("noleap", 365, 28), ("all_leap", 366, 29), ("360_day", 360, 30)],
+)
+@pytest.mark.parametrize("year", ["0000", "2003"])
+def test_filters_and_fields_follow_the_calendar(calendar, n_days, february, year):
+    dataset = times(np.arange(2 * n_days) + 0.5, f"days since {year}-01-01", calendar)
+    dataset["y"] = ("row", np.random.default_rng(0).normal(size=2 * n_days))
+    expected = {
+        "month(time) == 2": 2 * february,
+        f"year(time) == {int(year) + 1}": n_days,
+        "quarter(time) == 1": 2 * (n_days - 275 if february < 30 else 90),
+        f"month(time) == 2 and day(time) == {february} and hour(time) == 12": 2,
+        f"time >= '{year}-02-01' and time < '{year}-03-01'": february,
+        f"time > '{year}-02-27' and time <= '{year}-02-30 12:00'": february - 26,
+        f"time in ['{year}-02-{february}T12:00']": 1,
+    }
+    for where, n_rows in expected.items():
+        assert mtl.summarize(dataset, "y ~ (1 | time)", where=where).n_rows == n_rows, where
+
+
+def computed(data, expression):
+    blocks = open_source(data).blocks({"time": "value"})
+    return np.concatenate([evaluate(parse_filter(expression), block) for block in blocks]).tolist()
+
+
+@pytest.mark.parametrize("calendar", CALENDARS[2:])
+def test_the_day_of_the_year_follows_the_calendar(calendar, tmp_path):
+    counts, units = np.arange(0, 800, 13), "days since 1899-01-01"
+    dates = pytest.importorskip("cftime").num2date(counts, units, calendar)
+    dataset, frame = times(counts, units, calendar), pd.DataFrame({"time": dates})
+    store = mtl.convert(dataset, tmp_path / "rows.zarr")
+    for data in (
+        *(dataset, xr.Dataset({"time": ("row", dates)}), [dataset]),
+        *(store, xr.open_zarr(store, consolidated=False)),
+        *(frame, frame.astype("category"), {"time": frame["time"], "y": counts}),
+    ):
+        assert computed(data, "dayofyear(time)") == [date.dayofyr for date in dates]
+        with pytest.raises(mtl.DataError, match=rf"weekday\(time\) .* {calendar} calendar"):
+            computed(data, "weekday(time)")
+
+
+def test_a_store_of_two_calendars_has_no_day_of_the_year(tmp_path):
+    runs = [times([60], "days since 2004-01-01", calendar) for calendar in ("noleap", "360_day")]
+    assert computed(runs, "dayofyear(time)") == [61, 61]
+    with pytest.raises(mtl.DataError, match="mixed calendar"):
+        computed(mtl.convert(runs, tmp_path / "rows.zarr"), "dayofyear(time)")

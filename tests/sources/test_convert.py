@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtl_stream as mtl
+from mtl_stream.io.atomic import FORMAT_VERSION
 from mtl_stream.sources import column_writer, convert
 from tests.support.source_rows import assert_same, cells, read
 
@@ -56,7 +57,7 @@ def test_xarray_opens_the_store(store, tmp_path):
     plain = ["unit", "y", "single", "count", "flag", "day"]
     assert_same(dataset[plain].to_dataframe(), FRAME[plain])
     assert dataset["city_levels"].values[dataset["city"].values[0]] == "Köln"
-    assert dataset.attrs["format_version"] == 2
+    assert dataset.attrs["format_version"] == FORMAT_VERSION
     assert_same(read(dataset), FRAME)
     dataset.isel(row=slice(7)).to_zarr(tmp_path / "cut.zarr", consolidated=False)
     assert_same(read(tmp_path / "cut.zarr"), FRAME[:7])

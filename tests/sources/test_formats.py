@@ -148,7 +148,7 @@ def test_an_ambiguous_workbook_is_refused(sheets, message):
 
 @pytest.mark.parametrize("version", [114, 118])
 def test_stata_labels_and_gaps(version, monkeypatch):
-    monkeypatch.setattr(stata_file, "BLOCK_ROWS", 2)
+    monkeypatch.setattr(stata_file, "rows_across", lambda width: 2)
     frame = pd.DataFrame({"area": [1, 2, None], "score": [1, 5, 3], "town": ["a", "", "b"]})
     labels = {"area": {1: "north", 2: "south"}, "score": {1: "poor", 5: "good"}}
     frame.to_stata("a.dta", write_index=False, value_labels=labels, version=version)

@@ -48,7 +48,8 @@ def csv(name, **options):
 
 
 def store(**options):
-    return written("a.zarr", lambda path: DATASET.to_zarr(path, consolidated=False, **options))
+    options |= {"consolidated": False, "write_empty_chunks": True}  # unit 0 fills whole chunks
+    return written("a.zarr", lambda path: DATASET.to_zarr(path, **options))
 
 
 def files(suffix, write):
