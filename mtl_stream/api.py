@@ -26,9 +26,10 @@ from mtl_stream.report.plots import Plots
 from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.passes import Progress, Reading, open_pass
+from mtl_stream.streaming.passes import Reading, open_pass
 from mtl_stream.streaming.summarize import summarize as summarize
 from mtl_stream.streaming.summarize import summarize_rows
+from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.estimates import from_estimates as from_estimates
 from mtl_stream.summaries.merge import merge as merge
 from mtl_stream.summaries.summaries import Summaries

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from mtl_stream import __version__
 from mtl_stream.cli.console import PROGRAM
 
-_DATA = "a Zarr store, a Parquet, CSV or NetCDF file, a folder, a quoted glob or a URL"
+_DATA = "a file such as Parquet or CSV, a Zarr store, a folder, a quoted glob or a URL"
 _FORMULA = "as in lme4, in quotes: 'y ~ x + (1 + z | unit)'"
 _EXAMPLES = f"""examples:
   {PROGRAM} demo

@@ -17,8 +17,9 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import StorageOptions
 from mtl_stream.ipd.rows import check_source
 from mtl_stream.options import checked, pick
-from mtl_stream.streaming.passes import Progress, Reading, open_pass
+from mtl_stream.streaming.passes import Reading, open_pass
 from mtl_stream.streaming.plan import Plan
+from mtl_stream.streaming.tasks import Progress
 
 
 def _on_plan(job: Job, plan: Plan) -> Job:

@@ -100,7 +100,7 @@ class Location:
         return Location(self.fs, path, shown, self.secrets)
 
     def __truediv__(self, name: str) -> "Location":
-        return replace(self, path=f"{self.path}/{name}", shown=f"{self.shown}/{name}")
+        return Location(self.fs, f"{self.path}/{name}", f"{self.shown}/{name}", self.secrets)
 
     def __add__(self, ending: str) -> "Location":
         return replace(self, path=self.path + ending, shown=self.shown + ending)
@@ -126,8 +126,8 @@ class Location:
             return pa.OSFile(self.path)
         return pa.PythonFile(self.fs.open(self.path, block_size=8 << 20), "r")
 
-    def size(self) -> int:
-        """Return the file's size in bytes."""
+    def size(self) -> int | None:
+        """Return the file's size in bytes, which a web server may not tell."""
         with self.guard():
             return self.fs.size(self.path)
 

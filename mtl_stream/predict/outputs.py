@@ -21,7 +21,8 @@ from mtl_stream.predict.predictor import Predictor
 from mtl_stream.predict.stream import write_predictions
 from mtl_stream.sources.base import POSITION
 from mtl_stream.sources.opening import open_source
-from mtl_stream.streaming.passes import Pass, Progress, Reading, joined, open_pass
+from mtl_stream.streaming.passes import Pass, Reading, joined, open_pass
+from mtl_stream.streaming.tasks import Progress
 
 # The outputs for one block, and the places of its rows if they are cells of a grid.
 _Piece = tuple[list[np.ndarray], np.ndarray | None]

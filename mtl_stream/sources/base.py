@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from dask.delayed import Delayed
 
 from mtl_stream.columns.blocks import BLOCK_ROWS, Block, Roles
 from mtl_stream.errors import DataError, MtlError, suggest
-from mtl_stream.io.location import Location, StorageOptions
+from mtl_stream.io.location import Location, StorageOptions, display
 from mtl_stream.io.versions import Snapshot
 from mtl_stream.options import check_choice
 
@@ -33,6 +34,18 @@ class Piece(NamedTuple):
 
     parts: Callable[[int], Parts]  # given about how many
     context: Any = None  # all that its blocks depend on, other than the file and the options
+
+
+@contextmanager
+def reading_errors() -> Iterator[None]:
+    """Name the cause when a file behind lazy data, which another library opens, cannot be read."""
+    try:
+        yield
+    except MtlError:
+        raise
+    except OSError as error:
+        name = f" {display(str(error.filename))}" if error.filename else " the data"
+        raise DataError(f"Cannot read{name}: {error.strerror or type(error).__name__}.") from error
 
 
 def blocks_of(parts: Callable[[int], Parts]) -> Iterator[Block]:
@@ -87,8 +100,9 @@ class Source(ABC):
         self.require(roles)
         parts = self.parts(roles, 1)
         for start in range(0, len(parts), _PARTS_AT_ONCE):
-            for part in dask.compute(*parts[start : start + _PARTS_AT_ONCE], traverse=False):
-                yield from part()
+            with reading_errors():
+                for part in dask.compute(*parts[start : start + _PARTS_AT_ONCE], traverse=False):
+                    yield from part()
 
     def pieces(self, roles: Roles) -> list[Piece]:
         """Return a stored source's rows, for each table of its `snapshot`."""
@@ -101,10 +115,6 @@ class Source(ABC):
     def snapshot(self, columns: Collection[str] | None, *, lasting: bool = False) -> Snapshot:
         """Return the versions of all files that hold `columns`, to check after reading them."""
         return self.opened().widened(columns, lasting=lasting)
-
-    def fingerprint(self) -> str | None:
-        """Return a token that changes when the stored rows do, or None for data in memory."""
-        return self.snapshot(None, lasting=True).token() if self.stored else None
 
     def grid(self, unit_columns: Sequence[str]) -> dict[str, np.ndarray] | None:
         """Return the coordinates by dimension, if `unit_columns` are the axes of a grid."""

@@ -63,11 +63,12 @@ def _tables_below(folder: Location) -> dict[str, str]:
     files = {path.removeprefix(f"{folder.path}/"): info for path, info in folder.files().items()}
     wholes = dict.fromkeys(delta_tables(folder, files), "Delta")
     inside = tuple(f"{name}/" for name in wholes)
-    names = [n for n in files if not n.startswith(inside) and not is_hidden(_folder_of(n))]
+    hidden = set(filter(is_hidden, set(map(_folder_of, files))))
+    names = [n for n in files if not n.startswith(inside) and _folder_of(n) not in hidden]
     wholes |= dict.fromkeys(_stores(folder, names), "Zarr")
     inside = tuple(f"{name}/" for name in wholes)
     sizes = {
-        (folder / name).path: files[name].get("size")
+        f"{folder.path}/{name}": files[name].get("size")
         for name in names
         if not name.startswith(inside) and not is_hidden(name)
     }

@@ -116,16 +116,24 @@ def _is_on(grid: Mapping[str, np.ndarray], member: Member, unit_columns: Sequenc
 
 
 class ManySource(Source):
-    """Tables one after another, with `labels` as further columns unless the tables have them."""
+    """Tables one after another, with `labels` as further columns unless the tables have them.
 
-    def __init__(self, members: Sequence[Member], labels: Mapping[str, Label]) -> None:
+    `by_name` says that the labels are only file names, to which any other label is preferred.
+    """
+
+    def __init__(
+        self, members: Sequence[Member], labels: Mapping[str, Label], by_name: bool = False
+    ) -> None:
         self._members, self._inner = list(members), dict[int, ManySource]()
         self._opened = self._find_files()
         self._opened.refuse_repeats()
         self._first = self._members[0].open()
         self.stored = all(member.location for member in members)
-        self._labels = {name: labels[name] for name in labels if name not in self._first.names}
-        self.names, self.shown = [*self._first.names, *self._labels], members[0].shown
+        yielded = labels.keys() & getattr(self._first, "_file_names", ())
+        own = [name for name in self._first.names if name not in yielded]
+        self._labels = {name: labels[name] for name in labels if name not in own}
+        self._file_names = list(self._labels) if by_name else []
+        self.names, self.shown = [*own, *self._labels], members[0].shown
 
     def _find_files(self) -> Snapshot:
         """Return the versions of all files. A folder or a glob is listed once, for all passes."""
@@ -150,7 +158,7 @@ class ManySource(Source):
     def table_names(self) -> Sequence[str]:
         # Beside partition keys, file names such as part-0 mean nothing.
         labels = [name for name in self._labels if name != UNIT or len(self._labels) == 1]
-        return [*self._first.table_names(), *labels]
+        return [*(n for n in self._first.table_names() if n not in self._labels), *labels]
 
     def require_whole(self) -> None:
         for member in self._members[1:]:
@@ -165,7 +173,7 @@ class ManySource(Source):
         if not isinstance(self._first, CsvSource):
             return {}
         ids = {name: role for name, role in roles.items() if role == "id"}
-        scan = self._first.location.size() * len(self._members) <= SCAN_BYTES
+        scan = (self._first.location.size() or 0) * len(self._members) <= SCAN_BYTES
         sampled = {0, *(span[-1] for span in split(len(self._members), _SAMPLED_TABLES))}
         kinds: Kinds = {}
         for place, member in enumerate(self._members):

@@ -22,6 +22,9 @@ from mtl_stream.sources.formats import format_of, open_as
 from mtl_stream.sources.lakes import kind_of_lake
 from mtl_stream.sources.many import UNIT, Label, ManySource, Member
 
+_DIGITS = re.compile(r"(\d+)")
+_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
+
 
 def names_a_table(location: Location) -> bool:
     """Return whether the name ends as that of a table in one file does."""
@@ -40,7 +43,8 @@ def _open_many(root: Location, paths: Sequence[str], opening: Opening) -> Source
     """Read files in their natural order, with the columns that their paths below `root` give."""
 
     def natural(path: str) -> list[tuple[int, str]]:
-        return [(int(p) if p.isdecimal() else -1, p) for p in re.split(r"(\d+)", path)]
+        parts = _DIGITS.split(path.removeprefix(root.path))
+        return [(int(part) if part.isdecimal() else -1, part) for part in parts]
 
     locations = [root.at(path) for path in sorted(paths, key=natural)]
     relative = [location.path.removeprefix(root.path).lstrip("/") for location in locations]
@@ -53,16 +57,16 @@ def _open_many(root: Location, paths: Sequence[str], opening: Opening) -> Source
     keys = [
         {
             unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for key, value in re.findall(r"([^/=]+)=([^/]*)/", name)
+            for key, value in _PARTITION.findall(name)
         }
         for name in relative
     ]
     names = dict.fromkeys(name for own in keys for name in own)
     cells = {name: [own.get(name) for own in keys] for name in names}
-    if not cells:
+    if by_name := not cells:
         cells[UNIT] = list(stems)
     labels: dict[str, Label] = {name: partial(_label, name, cells[name]) for name in cells}
-    return ManySource([member_at(location, opening) for location in locations], labels)
+    return ManySource([member_at(location, opening) for location in locations], labels, by_name)
 
 
 def member_at(location: Location, opening: Opening) -> Member:

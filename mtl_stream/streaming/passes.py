@@ -18,7 +18,7 @@ from mtl_stream.errors import FormulaError, MtlError, StoreError
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
 from mtl_stream.io.versions import ChangedError, Snapshot, hashed
 from mtl_stream.options import pick
-from mtl_stream.sources.base import Opening, Source
+from mtl_stream.sources.base import Opening, Source, reading_errors
 from mtl_stream.sources.opening import open_source
 from mtl_stream.streaming.cache import Cache
 from mtl_stream.streaming.checkpoint import Checkpoint
@@ -98,7 +98,7 @@ class Pass:
         Without parts, `function` runs once on no blocks. Progress counts rows, or else parts.
         """
         try:
-            with self.snapshot.unchanged():
+            with self.snapshot.unchanged(), reading_errors():
                 result = self._compute(function, reduce)
         except ChangedError:
             if self._keeper:
@@ -142,7 +142,11 @@ class Pass:
             return chain(list(islice(results, _BLOCKS_AHEAD)), results)
 
         parts = iter(self.source.parts(self.roles, -(-(n_rows or 1 << 30) // _PART_ROWS)))
-        with self.snapshot.unchanged(), ThreadPoolExecutor(self.plan.threads, "mtl_stream") as pool:
+        with (
+            self.snapshot.unchanged(),
+            reading_errors(),
+            ThreadPoolExecutor(self.plan.threads, "mtl_stream") as pool,
+        ):
             first = islice(parts, self.plan.threads + 1)
             ahead: deque[Future[Any]] = deque(pool.submit(begin, part) for part in first)
             while ahead:

@@ -1,5 +1,6 @@
 """A folder of finished work, which any number of processes may use at once."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +29,9 @@ class Shelf:
         folder = self.folder
         with folder.guard("read", StoreError):
             if folder.is_local and folder.fs.isdir(folder.path):
-                return folder.fs.ls(folder.path, detail=False)  # details cost a call for each
+                return [
+                    f"{folder.path}/{name}" for name in os.listdir(folder.path)
+                ]  # without details
             return list(folder.entries())
 
     def _keys(self, paths: Iterable[str]) -> set[str]:

@@ -11,7 +11,8 @@ from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
 from mtl_stream.streaming.accumulate import accumulate
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.passes import Progress, Reading, open_pass
+from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest, origins
 from mtl_stream.summaries.summaries import Summaries

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import mtl_stream as mtl
 from mtl_stream.datasets import simulate
-from mtl_stream.fusion import admm, paper
+from mtl_stream.fusion import admm
 from mtl_stream.fusion.admm import Problem, Solver
 from mtl_stream.fusion.admm_kernel import shrink
 from mtl_stream.fusion.penalties import PENALTIES
@@ -115,5 +115,7 @@ def test_admm_that_does_not_converge_says_so(paper_case, monkeypatch):
 
 
 def test_all_pairs_of_too_many_units_are_refused():
-    with pytest.raises(mtl.LimitError, match=r"12,500\.0 GB.*refined"):
-        paper.check_memory(1_000_000, 3)
+    n_units = 300_000
+    rows = {"unit": np.arange(2 * n_units) // 2, "y": np.sin(np.arange(2 * n_units))}
+    with pytest.raises(mtl.LimitError, match=r"every pair of the 300,000 units.*GB.*refined"):
+        mtl.fit(rows, "y ~ (1 | unit)", method="paper")

@@ -117,10 +117,10 @@ def test_a_delta_table_has_only_its_latest_rows(delta):
 
 
 def test_a_delta_table_changes_with_its_version(delta):
-    before = open_source(delta).fingerprint()
-    assert open_source(delta).fingerprint() == before
+    before = open_source(delta).snapshot(None).token()
+    assert open_source(delta).snapshot(None).token() == before
     deltalake.DeltaTable(delta).delete("k = 2")  # touches no data file
-    assert open_source(delta).fingerprint() != before
+    assert open_source(delta).snapshot(None).token() != before
     assert read(delta)["y"].tolist() == [0.5]
 
 

@@ -250,13 +250,31 @@ def test_only_the_columns_asked_for_are_read(tmp_path):
             read(data)
 
 
-def test_fingerprint_follows_the_files(tmp_path):
+def test_the_snapshot_follows_the_files(tmp_path):
     (tmp_path / "a.csv").write_text("y,x\n1,2\n")
-    before = open_source(tmp_path).fingerprint()
-    assert open_source(tmp_path).fingerprint() == before
+    before = open_source(tmp_path).snapshot(None).token()
+    assert open_source(tmp_path).snapshot(None).token() == before
     (tmp_path / "b.csv").write_text("y,x\n1,2\n")
-    assert open_source(tmp_path).fingerprint() != before
-    assert open_source(FRAME).fingerprint() is None
+    assert open_source(tmp_path).snapshot(None).token() != before
+
+
+def test_keys_name_the_units_of_globs(tmp_path):
+    for unit in "ab":
+        (tmp_path / unit).mkdir()
+        for day in "12":
+            (tmp_path / unit / f"{day}.csv").write_text("y,x\n1,2\n")
+    data = {unit: str(tmp_path / unit / "*.csv") for unit in "ab"}
+    assert read(data, ["unit", "y"])["unit"].tolist() == ["a", "a", "b", "b"]
+
+
+def test_a_lost_file_behind_dask_data_is_named(tmp_path):
+    import dask.dataframe as dd
+
+    pd.DataFrame({"y": [1.0, 2.0], "unit": [1, 2]}).to_csv(tmp_path / "gone.csv")
+    lazy = dd.read_csv(tmp_path / "gone.csv")
+    (tmp_path / "gone.csv").unlink()
+    with pytest.raises(mtl.DataError, match=r"gone\.csv"):
+        mtl.summarize(lazy, "y ~ (1 | unit)")
 
 
 @pytest.mark.parametrize(
