@@ -27,8 +27,8 @@ from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.checkpoint import finishing
 from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.summarize import open_rows, summarize_rows
 from mtl_stream.streaming.summarize import summarize as summarize
-from mtl_stream.streaming.summarize import summarize_rows
 from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.estimates import from_estimates as from_estimates
 from mtl_stream.summaries.merge import merge as merge
@@ -39,6 +39,7 @@ class Fit(Model):
     """Subgroups, coefficients and their uncertainty. `fit` and `fuse` return one."""
 
     coef_table, compare_subgroups = inference.coef_table, inference.compare_subgroups
+    unit_table, vcov, findings = inference.unit_table, inference.vcov, property(text.findings)
     donors, predict, save = transfer.donors, outputs.predict, schema.save
     summary, report, export = text.summary, page.report, export.export
     to_xarray, path = datasets.to_xarray, property(datasets.path_dataset)
@@ -152,6 +153,7 @@ def fit(
     lam: float | None = None,
     psi: Any = None,
     sigma2: float | None = None,
+    noise: str = "auto",
     holdout: Summaries | None = None,
     checkpoint: PathLike | None = None,
     cache: PathLike | None = None,
@@ -185,9 +187,14 @@ def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: Fi
     if options.holdout is not None:
         options.holdout.check_terms(formula)
         options.holdout.check_alike(reading.weights, False, "the rows")
-    with (stages := Stages()).measure("stream"):
-        summaries = summarize_rows(data, formula, reading)
-    return Fit.of(fit_model(SummarySupplier(summaries, summaries.design(), stages), options))
+    with open_rows(data, formula, reading) as read:
+        with (stages := Stages()).measure("stream"):
+            summaries = read(())
+        # A cache is there so that the rows are not read again.
+        supplier = SummarySupplier(
+            summaries, summaries.design(), stages, None if reading.cache else read
+        )
+        return Fit.of(fit_model(supplier, options))
 
 
 @contextmanager
@@ -223,6 +230,7 @@ def fuse(
     lam: float | None = None,
     psi: Any = None,
     sigma2: float | None = None,
+    noise: str = "auto",
     holdout: Summaries | None = None,
 ) -> Fit:
     """Find the subgroups and estimate the model, from summaries alone. Return a `Fit`.
@@ -247,6 +255,9 @@ def fuse(
     psi, sigma2
         Variance components to treat as known: a q x q matrix (or one variance for all terms),
         and a number.
+    noise
+        "unit" gives each unit a noise variance of its own, and "auto" does where they differ. Both
+        resist wild values. "common" is one variance for all, as in lme4, with every value trusted.
     holdout
         Summaries of other rows. The number of subgroups is then one that predicts them best.
 

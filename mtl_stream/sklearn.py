@@ -50,6 +50,7 @@ class MutualTransferRegressor(_base.RegressorMixin, _base.BaseEstimator):  # typ
         n_subgroups: int | None = None,
         max_subgroups: int | None = None,
         min_subgroup_size: int = 1,
+        noise: str = "auto",
         threads: int | None = None,
     ) -> None:
         self.formula = formula
@@ -59,6 +60,7 @@ class MutualTransferRegressor(_base.RegressorMixin, _base.BaseEstimator):  # typ
         self.n_subgroups = n_subgroups
         self.max_subgroups = max_subgroups
         self.min_subgroup_size = min_subgroup_size
+        self.noise = noise
         self.threads = threads
 
     def __sklearn_tags__(self) -> Any:

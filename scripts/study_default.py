@@ -33,9 +33,9 @@ def gmm_sweep(points: np.ndarray, most: int = 10) -> GaussianMixture:
     return min(mixtures, key=lambda mixture: mixture.bic(points))
 
 
-def coverage(fit: mtl.Fit, alpha: np.ndarray, beta: np.ndarray) -> dict[str, float]:
+def coverage(fit: mtl.Fit, alpha: np.ndarray, beta: np.ndarray, **options) -> dict[str, float]:
     """Return the shares of 95% intervals that hold the truth; alpha's only if S is right."""
-    table = fit.coef_table()
+    table = fit.coef_table(**options)
     truth = np.append(beta, np.full(fit.alpha.size, np.nan))
     if fit.n_subgroups == len(alpha):
         truth[len(beta) :] = alpha[linear_sum_assignment(cdist(fit.alpha, alpha))[1]].ravel()

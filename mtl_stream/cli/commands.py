@@ -40,7 +40,7 @@ _OPENING, _READING, _FUSING = (
 )
 _SIZE = "n_units rows_per_unit n_subgroups seed"
 _INPUTS = "data fit holdout labels families locations checkpoint cache"
-_OUTPUTS = "out export export_coefficients report plot"
+_OUTPUTS = "out export export_coefficients export_unit_table report plot"
 
 
 def _given(args: Namespace, names: str) -> dict[str, Any]:
@@ -133,9 +133,9 @@ def _check_fit_outputs(args: Namespace) -> None:
     """Refuse now what would otherwise fail after the pass."""
     if args.out:
         check_destination(_at(args.out, args), "fit", overwrite=args.overwrite)
-    for path in _given(args, "export export_coefficients").values():
+    for path in _given(args, "export export_coefficients export_unit_table").values():
         table_format(_at(path, args))
-    for path in _given(args, "export export_coefficients report").values():
+    for path in _given(args, "export export_coefficients export_unit_table report").values():
         check_destination(_at(path, args), overwrite=args.overwrite)
     if args.report:
         require_matplotlib()
@@ -185,6 +185,8 @@ def fit(args: Namespace) -> Result:
         fitted.export(args.export, **writing)
     if args.export_coefficients:
         fitted.export(args.export_coefficients, table="coefficients", **errors, **writing)
+    if args.export_unit_table:
+        fitted.export(args.export_unit_table, table="unit_table", **writing)
     if args.report:
         fitted.report(args.report, locations=locations, **errors, **writing)
     if args.json:

@@ -75,6 +75,7 @@ def _add_fusing(parser: argparse.ArgumentParser) -> Any:
     add("--lam", type=float, metavar="LAMBDA", help="fuse at this lambda")
     add("--psi", type=_covariance, help="a known variance, or a JSON matrix, of the random effects")
     add("--sigma2", type=float, help="a known variance of the noise")
+    add("--noise", choices=["auto", "unit", "common"], help="whose variance; default: auto")
     return add
 
 
@@ -108,6 +109,14 @@ def _add_sharing(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_errors(add: Any) -> None:
+    add(
+        "--clustered",
+        action=argparse.BooleanOptionalAction,
+        help="standard errors by unit alone; or, with --no-clustered, the model's own as in lme4",
+    )
+
+
 def _add_locations(add: Any) -> None:
     add("--locations", metavar="FILE", help="for the map: the unit's columns, and lon, lat or x, y")
 
@@ -135,9 +144,10 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add = _add_output(parser, "the Zarr store to save the fit in, for predict and report")
     add("--export", metavar="FILE", help="each unit's subgroup and coefficients: .csv or .parquet")
     add("--export-coefficients", metavar="FILE", help="the coefficient table: .csv or .parquet")
+    add("--export-unit-table", metavar="FILE", help="each unit's coefficients with intervals")
     add("--report", metavar="FILE", help="an HTML report")
     _add_locations(add)
-    add("--clustered", action="store_true", help="cluster the standard errors by unit")
+    _add_errors(add)
 
 
 def _summarize(parser: argparse.ArgumentParser) -> None:
@@ -182,7 +192,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
     add("--title", help="the page's title")
     _add_locations(add)
     _add_opening(add)
-    add("--clustered", action="store_true", help="cluster the standard errors by unit")
+    _add_errors(add)
     add("--no-plots", action="store_true", help="leave out the plots, which need matplotlib")
 
 

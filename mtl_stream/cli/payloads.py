@@ -51,7 +51,7 @@ def of_summaries(summaries: Summaries) -> dict[str, Any]:
     }
 
 
-def of_fit(fit: Fit, *, clustered: bool = False) -> dict[str, Any]:
+def of_fit(fit: Fit, *, clustered: bool | None = None) -> dict[str, Any]:
     return {
         **_attributes(fit, "formula family method penalty n_rows n_units n_dropped n_subgroups"),
         "sizes": fit.sizes.tolist(),

@@ -51,6 +51,7 @@ def compare(
     lam: float | None = None,
     psi: Any = None,
     sigma2: float | None = None,
+    noise: str = "auto",
     storage_options: StorageOptions = None,
     read_options: Mapping[str, str] | None = None,
     absent_chunks: str = "error",

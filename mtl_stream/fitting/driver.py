@@ -17,8 +17,7 @@ from mtl_stream.fusion.candidates import Candidates, FusionPath
 from mtl_stream.fusion.paper import fuse_all_pairs
 from mtl_stream.fusion.penalties import PENALTIES
 from mtl_stream.memory import require_memory
-from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.forms import build_forms
+from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.refined import refine
 from mtl_stream.model.record import Model
@@ -27,23 +26,23 @@ from mtl_stream.model.transfer import held_out
 
 def fit_model(supplier: Supplier, options: FitOptions) -> Model:
     design, units = supplier.sample.design, supplier.sample.units
-    q, labels = len(design.heterogeneous), None
+    q = len(design.heterogeneous)
     check_size(len(units), q, ":".join(design.units))
     require_for_fit(len(units), q, len(design.features) + 1, options.n_subgroups or 1)
-    if options.labels is not None:
-        labels = pd.factorize(plain_all(np.asarray(by_unit(options.labels, units, "labels"))))[0]
-    elif options.limits(len(units)).most == 1:
-        labels = np.zeros(len(units), int)
-    elif options.method == "paper":
+    searches = options.labels is None and options.limits(len(units)).most > 1
+    if searches and options.method == "paper":
         what = f"method='paper' keeps every pair of the {len(units):,} units, which"
         require_memory(pair_bytes(len(units), q), what, "Use method='refined', which does not.")
 
     evidence, known = supplier.prepare(options)
-    if labels is None:
+    units = supplier.sample.units
+    if searches:
         with supplier.stages.measure("fusion"):
             found = _find_candidates(evidence, known, options)
         found = supplier.rescore(found)
     else:
+        given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
+        labels = pd.factorize(plain_all(np.broadcast_to(given, len(units))))[0]
         size = int(labels.max()) + 1
         found = Candidates({size: labels}, {size: 0.0}, FusionPath.of([], [], 0, q))
 
@@ -51,13 +50,13 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
     scores = np.array([found.criterion[size] for size in sizes])
     chosen = int(scores.argmin())
     if options.holdout is not None:
-        forms, _ = build_forms(options.holdout.moments(design), evidence.basis)
+        others = gather_evidence(options.holdout.moments(supplier.sample.design), evidence.basis)
         places = find_units(units, options.holdout.units)
-        solutions = (supplier.settle(found.groupings[size]).solution for size in sizes)
-        deviances = np.array([-2 * held_out(each, places, forms)[0] for each in solutions])
+        solutions = (supplier.settle(found.groupings[size])[0] for size in sizes)
+        deviances = np.array([-2 * held_out(each, places, others)[0] for each in solutions])
         chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
         scores = deviances.sum(axis=1)
-    _, solution, unconverged = supplier.settle(found.groupings[sizes[chosen]])
+    solution, unconverged = supplier.settle(found.groupings[sizes[chosen]])
     warn_unconverged(unconverged := found.unconverged.get(sizes[chosen], unconverged))
     return Model(
         **vars(supplier.sample),
@@ -68,6 +67,7 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         fusion_path=found.path,
         candidates=np.array(sizes),
         criterion=scores - scores[chosen],
+        cautions=supplier.cautions(solution),
         stages=supplier.stages.records,
     )
 

@@ -1,14 +1,18 @@
 """From a grouping to estimates with their covariance."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mtl_stream.mixed.effects import Effects, unit_effects
+from mtl_stream.mixed.effects import unit_effects
 from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.gls import Membership, dense, indicator
+from mtl_stream.mixed.gls import indicator, solve_gls
+from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.reml import Known, fit_mixed
+from mtl_stream.mixed.sandwich import Errors, Sandwich
 from mtl_stream.mixture.likelihood import Mixture, posterior
 from mtl_stream.mixture.uncertainty import label_covariance
 from mtl_stream.model.solution import Population, Solution, Units
@@ -17,7 +21,30 @@ from mtl_stream.model.solution import Population, Solution, Units
 Grouping: TypeAlias = np.ndarray | Mixture
 
 
-def estimate(evidence: Evidence, known: Known, grouping: Grouping) -> Solution:
+class Weighing(NamedTuple):
+    """How the units count, where their noise differs or some are wild."""
+
+    law: Noise
+    units: UnitNoise
+    trusted: Evidence  # weighted by `units.trust` alone
+    loglik: float  # what the law adds to a log-likelihood that takes the variances as known
+
+
+class Estimate(NamedTuple):
+    solution: Solution  # with the model's errors for all three kinds
+    sandwich: Callable[[], Sandwich]  # gives the other two
+
+    def finished(self) -> Solution:
+        population = self.solution.population
+        clustered, errors = self.sandwich().errors(population.sigma2, population.model)
+        return replace(
+            self.solution, population=replace(population, errors=errors, clustered=clustered)
+        )
+
+
+def estimate(
+    evidence: Evidence, known: Known, grouping: Grouping, weighing: Weighing | None
+) -> Estimate:
     """Fit the mixed model given each unit's membership. Subgroup 0 is the largest.
 
     Where membership is certain this is the oracle estimator, whatever found the subgroups.
@@ -36,6 +63,11 @@ def estimate(evidence: Evidence, known: Known, grouping: Grouping) -> Solution:
 
     fitted = fit_mixed(forms, membership, known, start=start)
     gls, sizes = fitted.gls, membership.sum(axis=1)
+    common = Weighing(Noise(), UnitNoise.common(forms.n_units), evidence, 0.0)
+    law, noise, trusted, gain = weighing or common
+    if weighing:
+        # Weights of 1 / variance would bias alpha wherever noise follows a unit's level.
+        gls = solve_gls(trusted.forms.weigh(fitted.factor), membership)
     covariance = fitted.sigma2 * gls.covariance()
     loglik = fitted.loglik(evidence.basis, forms.n_rows, evidence.log_weight)
     if mixture is not None:
@@ -44,29 +76,33 @@ def estimate(evidence: Evidence, known: Known, grouping: Grouping) -> Solution:
         loglik += (evidence.log_weight - found.deviance) / 2
 
     effects = unit_effects(forms, membership, gls.alpha, gls.beta, fitted.factor)
-    meat = _unit_spread(evidence, effects, membership, gls.alpha, gls.beta) / fitted.sigma2**2
+    errors = Errors(covariance, _degrees_of_freedom(trusted, known, len(sizes)))
     population = Population(
         alpha=gls.alpha,
         beta=gls.beta,
         share=sizes / forms.n_units,
         factor=fitted.factor,
         sigma2=float(fitted.sigma2),
-        covariance=covariance,
-        clustered=covariance @ meat @ covariance,
+        errors=errors,
+        model=errors,
+        clustered=errors,
+        noise=law,
         blind=gls.blind,
         precision=effects.precision.mean(axis=2) / fitted.sigma2,
-        df=_degrees_of_freedom(evidence, known, len(sizes)),
     )
     plain = Mixture(gls.alpha, gls.beta, population.share, fitted.factor, population.sigma2)
-    return Solution(
+    solution = Solution(
         basis=evidence.basis,
         population=population,
         mixture=mixture or plain,
-        units=Units.of(forms, population, effects, labels, membership if mixture else None),
-        loglik=float(loglik),
+        units=Units.of(forms, population, effects, labels, membership if mixture else None, noise),
+        loglik=float(loglik + gain),
         singular=fitted.singular,
         converged=fitted.converged,
     )
+    excess, shared = noise.ratio * noise.trust, np.einsum("maa->m", effects.borrowed) / forms.q
+    spread = np.array([1 + shared * (excess - 1), excess])
+    return Estimate(solution, partial(Sandwich, trusted, fitted.factor, gls, membership, spread))
 
 
 def _by_size(labels: np.ndarray, n_subgroups: int) -> np.ndarray:
@@ -84,36 +120,6 @@ def _degrees_of_freedom(evidence: Evidence, known: Known, n_subgroups: int) -> n
     within = np.einsum("ja,ab,jb->j", rows_of, forms.within[:-1, :-1], rows_of)
     between = within < 0.5 * forms.n_rows * (rows_of**2).sum(axis=1)
     if known.root is not None or n_subgroups == forms.n_units:
-        return np.full(forms.q + forms.p, rows)
+        return np.full(n_subgroups * forms.q + forms.p, rows)
     units = max(forms.n_units - n_subgroups - int(between.sum()), 1)
-    return np.append(np.full(forms.q, units), np.where(between, units, rows)).astype(float)
-
-
-def _unit_spread(
-    evidence: Evidence,
-    effects: Effects,
-    membership: Membership,
-    alpha: np.ndarray,
-    beta: np.ndarray,
-) -> np.ndarray:
-    """Return (D, D) the sum over units of the outer product of each one's score, times sigma2^2.
-
-    A subgroup's scores sum to zero, so those of its n units are scaled by sqrt(n / (n - 1)).
-    """
-    (n_subgroups, q), n_units = alpha.shape, evidence.forms.n_units
-    common = evidence.global_scores(effects.theta, beta)
-    sizes = membership.sum(axis=1)
-    scale = np.sqrt(sizes / np.maximum(sizes - 1, 0.5))
-    spread = np.zeros((alpha.size + len(beta),) * 2)
-    step = max(64, (1 << 17) // len(spread))
-    for start in range(0, n_units, step):
-        units = slice(start, start + step)
-        shares = dense(membership[:, units])
-        precision = effects.precision[:, :, units]
-        pulled = effects.score[:, units] + np.einsum("abm,bm->am", precision, alpha.T @ shares)
-        scores = (pulled - np.tensordot(alpha, precision, 1)) * shares[:, None]
-        scores = np.vstack([scores.reshape(n_subgroups * q, -1), common[units].T]) * (
-            scale @ shares
-        )
-        spread += scores @ scores.T
-    return spread
+    return np.append(np.full(n_subgroups * forms.q, units), np.where(between, units, rows)) * 1.0

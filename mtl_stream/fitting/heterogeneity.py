@@ -1,6 +1,6 @@
 """Which features are heterogeneous, from summaries alone."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
@@ -37,10 +37,7 @@ def judge_terms(
     moments, units = summaries.moments(design), summaries.units
     if len(units) > _SAMPLE:
         taken = np.sort(np.random.default_rng(0).choice(len(units), _SAMPLE, replace=False))
-        arrays = {
-            name: getattr(moments, name)[taken] for name in ("count", "weight", "mean", "cross")
-        }
-        moments, units = replace(moments, **arrays), units[taken]
+        moments, units = moments.take(taken), units[taken]
 
     owners = [frozenset(node for node, _ in feature.parts) for feature in design.features]
     names = {term: ":".join(node.name for node in term) or INTERCEPT for term in terms}

@@ -34,6 +34,7 @@ class FitOptions:
     labels: Any = None
     psi: Any = None
     sigma2: float | None = None
+    noise: str = "auto"
     holdout: Summaries | None = None
 
     def __post_init__(self) -> None:
@@ -51,6 +52,11 @@ class FitOptions:
             isinstance(self.sigma2, Real) and 0 < float(self.sigma2) < np.inf
         ):
             raise ModelError(f"sigma2 is a variance and must be positive, not {self.sigma2!r}.")
+        check_choice("noise", self.noise, ("auto", "unit", "common"))
+        if self.noise == "unit" and (self.method == "paper" or self.sigma2 is not None):
+            raise ModelError(
+                "method='paper' and sigma2 take one variance for all. Leave out noise."
+            )
         if self.psi is not None:
             check_psi(self.psi)
         if not isinstance(self.holdout, Summaries | None):
@@ -78,6 +84,11 @@ class FitOptions:
             )
         if asked > (self.max_subgroups or asked):
             raise ModelError(f"{asked} subgroups are more than max_subgroups. Leave that out.")
+
+    @property
+    def inspects(self) -> bool:
+        """Whether to look for wild values, and for noise that differs between units."""
+        return self.noise != "common" and self.method != "paper" and self.sigma2 is None
 
     def chosen_by(self, n_subgroups: int) -> str:
         """Say what set the number of subgroups that a search ended with."""
@@ -115,6 +126,8 @@ def check_size(n_units: int, q: int, unit: str) -> None:
 def require_for_fit(n_units: int, q: int, k: int, n_subgroups: int) -> None:
     """Refuse a fit of k columns whose peak would not fit in memory."""
     # The forms and their weighted copies; each unit's weights on its subgroup; its memberships.
-    needed = 8 * n_units * (4 * q * k + 3 * k + 5 * q * q + 8 * q + 5 * n_subgroups)
+    needed = (
+        8 * n_units * (6 * q * k + (k - q) ** 2 // 2 + 8 * k + 5 * q * q + 8 * q + 5 * n_subgroups)
+    )
     what = f"A fit of {n_units:,} units with {k} columns, {q} of them heterogeneous,"
     require_memory(needed, what, "Move terms out of the bar, or use fewer terms or units.")

@@ -2,14 +2,19 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mtl_stream.errors import ConvergenceWarning, LimitError, ModelError
-from mtl_stream.fitting.estimate import Grouping, estimate
+from mtl_stream.fitting.cautions import about_contrasts, about_levels
+from mtl_stream.fitting.estimate import Estimate, Grouping, Weighing, estimate
 from mtl_stream.fitting.given import known_components
+from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.wild import Extremes
 from mtl_stream.formula.design import Design
 from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.memory import require_memory
@@ -22,6 +27,9 @@ from mtl_stream.mixture.refined import polish
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.stages import Stages
+from mtl_stream.streaming.rows import Fences
+from mtl_stream.summaries.census import Census
+from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
 MAX_COEFFICIENTS = 4000
@@ -29,11 +37,13 @@ MAX_COEFFICIENTS = 4000
 
 class Settled(NamedTuple):
     grouping: Grouping  # at its exact maximum, with the subgroups in the order given
-    solution: Solution
+    estimate: Estimate
     unconverged: str  # the iteration that reached its cap, if one did
 
 
-def settle(evidence: Evidence, known: Known, grouping: Grouping) -> Settled:
+def settle(
+    evidence: Evidence, known: Known, weighing: Weighing | None, grouping: Grouping
+) -> Settled:
     """Estimate the model for one grouping."""
     forms, unconverged = evidence.forms, ""
     if not isinstance(grouping, Mixture):
@@ -53,14 +63,14 @@ def settle(evidence: Evidence, known: Known, grouping: Grouping) -> Settled:
         grouping, converged = polish(forms, known, grouping)
         unconverged = "" if converged else "The mixture of subgroups"
     try:
-        solution = estimate(evidence, known, grouping)
+        found = estimate(evidence, known, grouping, weighing)
     except ConfoundedError as error:
         raise ModelError(
             f"{evidence.terms[forms.q + error.args[0]]!r} does not vary within the subgroups, so "
             "its effect cannot be told from theirs. Drop it from the formula."
         ) from None
     return Settled(
-        grouping, solution, unconverged or "The search for Psi" * (not solution.converged)
+        grouping, found, unconverged or "The search for Psi" * (not found.solution.converged)
     )
 
 
@@ -79,47 +89,103 @@ class Supplier(ABC):
     """Supplies the evidence of one data set. Where it depends on the fit, override more."""
 
     gathering = "variance components"  # the stage that `gather` counts in
+    has_rows = True  # and so can `reread` them
 
     def __init__(self, sample: Sample, stages: Stages) -> None:
         self.sample, self.stages = sample, stages
+        self._cautions: list[str] = []
 
     @abstractmethod
+    def moments(self) -> Moments:
+        """Return the moments of the rows."""
+
     def gather(self, basis: Basis | None = None) -> Evidence:
         """Return the evidence, in a given basis or in its own."""
+        return gather_evidence(self.moments(), basis)
+
+    def reread(self, fences: Fences) -> Census:
+        """Take up the rows again, less those outside `fences`. Only some suppliers can."""
+        raise NotImplementedError
 
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
         """Return what the search for subgroups works on."""
+        if self.sample.estimates and (options.sigma2 not in (None, 1) or options.noise == "unit"):
+            raise ModelError("The sites' covariances hold their noise. Leave out sigma2 and noise.")
+        sigma2, weighing = 1.0 if self.sample.estimates else options.sigma2, None
         with self.stages.measure(self.gathering):
-            evidence = self.gather()
-        if self.sample.estimates and options.sigma2 not in (None, 1):
-            raise ModelError("The sites' covariances hold their noise already. Leave out sigma2.")
-        sigma2 = 1.0 if self.sample.estimates else options.sigma2
-        self._prepared = evidence, known_components(evidence, options.psi, sigma2)
-        _check_noise(*self._prepared)
-        return self._prepared
+            if options.inspects and not self.sample.estimates:
+                found = self._inspect(options.noise == "unit")
+                _check_noise(found.evidence, known_components(found.evidence, options.psi, None))
+                evidence, sigma2, weighing = found.weighed()
+            else:
+                evidence = self.gather()
+        known = known_components(evidence, options.psi, sigma2)
+        _check_noise(evidence, known)
+        self._prepared = evidence, known, weighing
+        return evidence, known
+
+    def _inspect(self, always: bool) -> Inspection:
+        found = Inspection(Extremes(self.moments()), self.gather, always=always)
+        if self.has_rows and (dropped := drop_wild_rows(found, self.sample, self.reread)):
+            self._cautions = dropped
+            found = Inspection(Extremes(self.moments()), self.gather, always=always)
+        outcome = "They have no say in the shared estimates."
+        self._cautions += found.caution(self.sample.units, found.wild, outcome)
+        return found
 
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
         """Correct the criteria for what the evidence misses of the rows."""
         return found
 
-    def settle(self, grouping: Grouping) -> Settled:
+    def settle(self, grouping: Grouping) -> tuple[Solution, str]:
+        """Return the solution for a grouping, and the iteration that did not converge, if any."""
         with self.stages.measure("variance components"):
-            return settle(*self._prepared, grouping)
+            _, found, unconverged = settle(*self._prepared, grouping)
+            solution = found.finished()
+        if self.sample.estimates:  # their covariances are known, so the model's errors hold
+            population = replace(solution.population, errors=solution.population.model)
+            solution = replace(solution, population=population)
+        return solution, unconverged
+
+    def cautions(self, solution: Solution) -> list[str]:
+        """Return the findings about wild values and about the formula."""
+        if self.sample.estimates:
+            return []
+        evidence, _, weighing = self._prepared
+        trust = weighing.units.trust if weighing else np.ones(len(evidence.count))
+        found = [*self._cautions, *about_levels(self.sample.design, self.moments(), trust)]
+        if self.sample.family == "gaussian":  # a link makes the two effects differ by itself
+            found += about_contrasts(weighing.trusted if weighing else evidence, solution)
+        return found
 
     def assign(self, model: Model) -> Units:
         """Return what `model` says of these units, with nothing refitted."""
-        return model.solution.assign(self.gather(model.solution.basis).forms)
+        return model.solution.assign(self.gather(model.solution.basis))
 
 
 class SummarySupplier(Supplier):
-    """The evidence in summaries, for `design`."""
+    """The evidence in summaries, for `design`. `read` summarises their rows again."""
 
-    def __init__(self, summaries: Summaries, design: Design, stages: Stages) -> None:
+    def __init__(
+        self,
+        summaries: Summaries,
+        design: Design,
+        stages: Stages,
+        read: Callable[[Fences], Summaries] | None = None,
+    ) -> None:
         super().__init__(Sample.summarised(summaries, design), stages)
-        self._summaries = summaries
+        self._summaries = self._whole = summaries
+        self._read, self.has_rows = read, read is not None
 
-    def gather(self, basis: Basis | None = None) -> Evidence:
-        return gather_evidence(self._summaries.moments(self.sample.design), basis)
+    def moments(self) -> Moments:
+        return self._summaries.moments(self.sample.design)
+
+    def reread(self, fences: Fences) -> Census:
+        assert self._read is not None
+        self._summaries = summaries = self._read(fences) if fences else self._whole
+        n_passes = self.sample.n_passes + bool(fences)
+        self.sample = replace(Sample.summarised(summaries, summaries.design()), n_passes=n_passes)
+        return self.sample
 
 
 def _check_noise(evidence: Evidence, known: Known) -> None:

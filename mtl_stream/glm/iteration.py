@@ -11,7 +11,6 @@ from mtl_stream.glm.belief import Belief
 from mtl_stream.glm.passes import Passes
 from mtl_stream.glm.skew import Probe
 from mtl_stream.mixed.basis import Basis
-from mtl_stream.mixed.effects import residual_products
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixture.likelihood import Mixture
@@ -42,10 +41,10 @@ class Iteration:
     ) -> None:
         self.passes, self.family = passes, passes.model.family  # (M,) codes
         self.dispersion = np.ones(3)  # by family code; the forms are divided by it
-        self._design, self._basis, self._moments = design, basis, first.moments(design)
-        self.evidence: Evidence = gather_evidence(self._moments, basis)
-        squares = np.diag(pair_places(self._moments.columns[:-1], self._moments.mean.shape[1]))
-        squares = np.append(self._moments.cross.sum(axis=0), 0.0)[squares]
+        self._design, self._basis, self.moments = design, basis, first.moments(design)
+        self.evidence: Evidence = gather_evidence(self.moments, basis)
+        squares = np.diag(pair_places(self.moments.columns[:-1], self.moments.mean.shape[1]))
+        squares = np.append(self.moments.cross.sum(axis=0), 0.0)[squares]
         self._deviation = np.sqrt(squares / first.weight.sum())  # (q + p,) within units
         used, q = self.evidence.basis, self.evidence.forms.q
         # (q, q) |z_root @ u| is the root mean square of z'u over the rows.
@@ -71,10 +70,12 @@ class Iteration:
     def pearson(self, solution: Solution) -> tuple[np.ndarray, np.ndarray]:
         """Return, by family code, the dispersion that the residuals show, and its noise."""
         basis, units, beta = solution.basis, solution.units, solution.population.beta
-        count, weight = self._moments.count, self._moments.weight
-        products = residual_products(self._moments, basis, units.theta, beta)
-        squares = products[:, basis.q :] @ np.append(-beta, 1.0)
-        squares -= np.einsum("ma,ma->m", products[:, : basis.q], units.theta)
+        count, weight = self.moments.count, self.moments.weight
+        rows = self.evidence.forms.rows
+        errors = np.append(-beta, 1.0) @ rows[:, basis.q :] - np.einsum(
+            "abm,mb->am", rows[:, : basis.q], units.theta
+        )
+        squares = self.evidence.within_squares(beta) + (errors**2).sum(axis=0)
         free = count - basis.q + np.einsum("maa->m", units.borrowed)
         free *= 1 - min(len(beta) / free.sum(), 0.5)
         # The square of a Pearson residual has a variance of about 2 + 1 / (its working weight).
@@ -95,14 +96,14 @@ class Iteration:
         # Half an event for each coefficient of a subgroup, as in Firth's correction, shared among
         # the units that lean on it. It keeps a subgroup with one outcome only finite.
         portion = membership.T @ (1 / (membership.sum(axis=1) + 1))
-        pseudo = np.einsum("maa->m", units.borrowed) * portion / self._moments.count
+        pseudo = np.einsum("maa->m", units.borrowed) * portion / self.moments.count
         pseudo *= firth and len(population.alpha) > 1
         self._next = _Aim(belief, np.zeros(len(pseudo)), pseudo)
         if self._last is None:
             return np.inf
 
-        columns = self._moments.columns[:-1]
-        means = np.where(columns < 0, 1.0, self._moments.mean[:, columns])
+        columns = self.moments.columns[:-1]
+        means = np.where(columns < 0, 1.0, self.moments.mean[:, columns])
         (before, old_variance), (after, variance) = self._last.belief.at(means), belief.at(means)
         before += self._last.shift
         step = after - before
@@ -165,8 +166,8 @@ class Iteration:
 
     def _accept(self, summaries: Summaries) -> None:
         self._summaries = replace(summaries, count=self._summaries.count)
-        self._moments = self._summaries.moments(self._design)
-        self.evidence = gather_evidence(self._moments, self._basis)
+        self.moments = self._summaries.moments(self._design)
+        self.evidence = gather_evidence(self.moments, self._basis)
 
     def loglik(self, solution: Solution) -> float:
         """Return the log-likelihood of the mixture, or of the rows given certain labels."""
@@ -181,10 +182,10 @@ class Iteration:
         """Return each mixture's log-likelihood, from one pass over the rows."""
         forms, basis = forms or self.evidence.forms, self.evidence.basis
         # The bound falls short by at most about 1 / (12 w) for a unit of working weight w.
-        n_nodes = 5 if np.sum(1 / (12 * self._moments.weight + 12)) > 0.25 else 1
+        n_nodes = 5 if np.sum(1 / (12 * self.moments.weight + 12)) > 0.25 else 1
         probes = [Probe(forms, basis, each, all_units=True, n_nodes=n_nodes) for each in mixtures]
         logliks, constant = self.passes.evaluate([probe.alternatives for probe in probes])
-        normal = self._moments.count @ (self.family == GAUSSIAN)
+        normal = self.moments.count @ (self.family == GAUSSIAN)
         constant -= normal * np.log(2 * np.pi * self.dispersion[GAUSSIAN]) / 2
         return [
             probe.loglik(forms, values, self.dispersion[self.family]) + constant

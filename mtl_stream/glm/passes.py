@@ -92,12 +92,14 @@ class _Sums:
     summaries: Summaries
     logliks: list[np.ndarray]  # (n,) for each probe
     constant: float
+    plain: Summaries  # of the response itself, in the first pass
     proportions: bool  # some binomial row has both successes and failures
 
 
 def _read(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums:
     reader, family, constant, proportions = model.reader(), model.family, 0.0, False
     accumulator = Accumulator(replace(model.request, weights="working weight"))
+    plain = Accumulator(replace(model.request, weights=None))
     finder = None if model.units is None else UnitFinder(model.units)
     logliks = [np.zeros(len(probe.steps)) for probe in job.probes]
     probes = [pair for pair in zip(job.probes, logliks, strict=True) if len(pair[1])]
@@ -115,13 +117,14 @@ def _read(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums:
             continue
         if job.belief is None:
             check_range(reader.formula, y, family[places], model.request.weights is not None)
+            plain.add(replace(rows, weights=None, offset=None))
             eta, variance = first_eta(y, weight, family[places]), np.zeros(len(places))
             proportions |= bool(((y > 0) & (y < 1) & (family[places] == BINOMIAL)).any())
         else:
             eta, variance, z = next(predictors)
         kernels.linearise(eta, variance, y, weight, places, family, job.adjustments, job.slack)
         accumulator.add(replace(rows, y=eta))
-    return _Sums(accumulator.finish(reader), logliks, constant, proportions)
+    return _Sums(accumulator.finish(reader), logliks, constant, plain.finish(reader), proportions)
 
 
 def _add(found: list[_Sums | None]) -> _Sums | None:
@@ -131,6 +134,7 @@ def _add(found: list[_Sums | None]) -> _Sums | None:
         combine([part.summaries for part in parts]),
         [np.sum(arrays, axis=0) for arrays in zip(*(part.logliks for part in parts), strict=True)],
         sum(part.constant for part in parts),
+        combine([part.plain for part in parts]),
         any(part.proportions for part in parts),
     )
 
@@ -168,7 +172,7 @@ class Passes:
         """Linearise each row at its own response. This finds the units and the categories."""
         adjustments = np.tile([0.0, 0.0, 1.0], (len(self.model.family), 1))
         if sums := self._run(_read_numbers, _add, _Job(adjustments)):
-            self.has_proportions = sums.proportions
+            self.has_proportions, self.plain = sums.proportions, sums.plain
             return sums.summaries
         found = unify(pd.Index(self._run(_levels, joined)).unique())
         levels = sorted(set(found), key=lambda text: plain(text).casefold())

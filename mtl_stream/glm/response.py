@@ -50,6 +50,9 @@ class ResponseReader(RowReader):
                 raise TextResponseError from None
             raise
 
+    def measured(self, rows: Rows) -> np.ndarray:
+        return rows.y
+
     def evaluate(self, block: Block) -> Rows:
         rows, formula = super().evaluate(block), self.formula
         y, weight = rows.y, np.ones(len(rows.y))

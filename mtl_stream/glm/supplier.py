@@ -1,6 +1,8 @@
 """The evidence of a binary or count response, which each fit of it improves."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,10 @@ from mtl_stream.errors import ModelError
 from mtl_stream.families import BINOMIAL, FAMILIES, GAUSSIAN
 from mtl_stream.fitting.estimate import Grouping
 from mtl_stream.fitting.given import by_unit, known_components
+from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Settled, Supplier, settle, warn_unconverged
+from mtl_stream.fitting.wild import Extremes
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.fusion.candidates import Candidates
@@ -20,7 +24,7 @@ from mtl_stream.glm.iteration import Iteration
 from mtl_stream.glm.passes import Passes, RowModel
 from mtl_stream.glm.widening import for_overdispersion, for_unknown_psi
 from mtl_stream.mixed.basis import Basis
-from mtl_stream.mixed.evidence import Evidence
+from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture, posterior
 from mtl_stream.model.record import Model, Sample
@@ -28,7 +32,8 @@ from mtl_stream.model.solution import Solution, Units
 from mtl_stream.options import check_choice
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.passes import Pass
-from mtl_stream.streaming.rows import Request
+from mtl_stream.streaming.rows import Fences, Request
+from mtl_stream.summaries.moments import Moments
 
 MAX_PASSES = 40
 # The moves of the units' eta at which the forms are fit to be searched, and have settled.
@@ -37,6 +42,9 @@ _STEP = 0.05  # the move of a coefficient, in standard errors, at which it has s
 _RUNAWAY = 3000  # a standard error this many times its first is on its way to infinity
 # Separated units would drive Psi towards infinity. It stops at this variance of the log odds.
 _WIDEST = 25.0
+_MODELLED = 1.05  # a dispersion this near the forms' own is theirs
+# A link bends away from any line, so only values this far out, in mean square, are judged by one.
+_LEAST_WILD = 1000.0
 _JUDGED = 4  # the numbers of subgroups, up to the forms' best, that the rows judge
 _NAMES = np.array(list(FAMILIES), object)
 
@@ -54,7 +62,7 @@ class _Estimates:
         values = np.append(
             basis.theta(population.alpha, population.beta), basis.beta(population.beta)
         )
-        errors = np.sqrt(np.diag(basis.covariance(population.covariance))) + 1e-300
+        errors = np.sqrt(np.diag(basis.covariance(population.model.covariance))) + 1e-300
         places = np.arange(len(values))
         if isinstance(grouping, Mixture):
             gaps = grouping.alpha[:, None] - solution.mixture.alpha
@@ -86,14 +94,20 @@ class GlmSupplier(Supplier):
     def __init__(
         self, rows: Pass, request: Request, family: Any, like: Model | None = None
     ) -> None:
-        parsed, stages = parse_formula(request.formula), Stages()
+        parsed, self.stages = parse_formula(request.formula), Stages()
         codes, units = unit_families(family, parsed.units)
         if parsed.failures is not None and (codes != BINOMIAL).any():
             raise ModelError("A response cbind(successes, failures) needs the binomial family.")
-        passes = Passes(
-            rows, RowModel(request, codes, units, like.outcomes if like else ()), stages
-        )
-        self._passes, self._first = passes, (first := passes.first())
+        self._start = RowModel(request, codes, units, like.outcomes if like else ())
+        self._passes, self._like = Passes(rows, self._start, self.stages), like
+        self._family = family if units is None else "mixed"
+        super().__init__(self.reread(()), self.stages)
+
+    def reread(self, fences: Fences) -> Sample:
+        passes, like, codes, units = self._passes, self._like, self._start.family, self._start.units
+        request = replace(self._start.request, fences=fences)
+        passes.model = replace(self._start, request=request, outcomes=passes.model.outcomes)
+        self._first = first = passes.first()
         if not first.n_units:
             raise request.no_rows(first.losses)
         codes = codes[
@@ -101,14 +115,17 @@ class GlmSupplier(Supplier):
         ]
         design = like.design if like else Design(request.formula, first.levels, request.weights)
         passes.model = replace(passes.model, design=design, units=first.units, family=codes)
-        sample = replace(
+        self.sample = replace(
             Sample.summarised(first, design),
-            grid=rows.source.grid(parsed.units),
-            family=family if units is None else "mixed",
+            grid=passes.rows.source.grid(design.units),
+            family=self._family,
             unit_family=_NAMES[codes] if units is not None or like else None,
             outcomes=passes.model.outcomes,
         )
-        super().__init__(sample, stages)
+        return self.sample
+
+    def moments(self) -> Moments:
+        return self._state.moments
 
     def gather(self, basis: Basis | None = None) -> Evidence:
         self._state = Iteration(self._passes, self._first, self.sample.design, basis)
@@ -119,6 +136,10 @@ class GlmSupplier(Supplier):
         return replace(known_components(self._state.evidence, self._psi, 1.0), restricted=False)
 
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
+        if options.noise == "unit":
+            raise ModelError("noise='unit' is for the gaussian family only. Leave it out.")
+        if options.inspects:
+            self._drop_wild_rows()
         self.gather()
         # One subgroup, when it is asked for, is the usual mixed model with the nominal likelihood.
         self._psi, self._nominal = options.psi, options.n_subgroups == 1
@@ -127,29 +148,41 @@ class GlmSupplier(Supplier):
             self._state.hold_basis()
         return self._state.evidence, self._known
 
-    def settle(self, grouping: Grouping) -> Settled:
-        state, (grouping, solution, unconverged) = self._state, self._iterate(grouping, _SETTLED)
+    def _drop_wild_rows(self) -> None:
+        """Look for them in a linear model of the response. No 0 or 1 is a wild one."""
+        moments = self._passes.plain.moments(self.sample.design)
+        with suppress(ModelError):  # the fit itself names what is wrong with the columns
+            found = Inspection(
+                Extremes(moments, _LEAST_WILD), partial(gather_evidence, moments), always=False
+            )
+            response = BINOMIAL not in self._passes.model.family
+            self._cautions = (
+                drop_wild_rows(found, self.sample, self.reread, response=response) or []
+            )
+
+    def settle(self, grouping: Grouping) -> tuple[Solution, str]:
+        state, (_, found, unconverged) = self._state, self._iterate(grouping, _SETTLED)
+        solution, self._prepared = found.solution, (state.evidence, self._known, None)
         dispersion = self._dispersion(solution)
         overdispersed = np.delete(dispersion, GAUSSIAN).max() > 1
         forms, unmodelled = state.evidence.forms, (dispersion / state.dispersion).max()
-        if overdispersed:
-            solution = replace(solution, population=for_overdispersion(forms, solution, unmodelled))
         if self._psi is None:
             solution = replace(solution, population=for_unknown_psi(forms, solution))
+        solution = found._replace(solution=solution).finished()
+        if overdispersed and unmodelled > _MODELLED:
+            solution = replace(solution, population=for_overdispersion(forms, solution, unmodelled))
         # A quasi-likelihood is no likelihood.
         loglik = np.nan if overdispersed and not self._nominal else state.loglik(solution)
         by_name = {_NAMES[code]: float(dispersion[code]) for code in np.unique(state.family)}
         self.sample = replace(self.sample, dispersion=by_name, n_passes=self._passes.rows.count)
-        return Settled(grouping, replace(solution, loglik=float(loglik)), unconverged)
+        return replace(solution, loglik=float(loglik)), unconverged
 
     def assign(self, model: Model) -> Units:
-        solution, dispersion = (
-            model.solution,
-            [model.dispersion.get(name, 1.0) for name in FAMILIES],
-        )
+        solution = model.solution
+        dispersion = [model.dispersion.get(name, 1.0) for name in FAMILIES]
         self.gather(solution.basis)
         for _ in range(MAX_PASSES):
-            units = solution.assign(self._state.evidence.forms)
+            units = solution.assign(self._state.evidence)
             if self._state.aim(replace(solution, units=units), firth=False) < _SETTLED / 3:
                 return units
             self._state.advance(solution.mixture, np.array(dispersion))
@@ -171,7 +204,7 @@ class GlmSupplier(Supplier):
         state, history, last_step = self._state, list[_Estimates](), None
         while True:
             with self.stages.measure("variance components"):
-                grouping, solution, _ = settled = self._settle(grouping)
+                grouping, (solution, _), _ = settled = self._settle(grouping)
             mixture = grouping if isinstance(grouping, Mixture) else None
             history.append(now := _Estimates.of(solution, grouping))
             growth = now.errors / history[0].errors
@@ -194,21 +227,23 @@ class GlmSupplier(Supplier):
                 last_step = step
             if last:
                 return Settled(
-                    grouping, solution, f"The fit, after {MAX_PASSES} passes over the rows,"
+                    grouping, settled.estimate, f"The fit, after {MAX_PASSES} passes over the rows,"
                 )
             state.advance(mixture, dispersion)
 
     def _settle(self, grouping: Grouping) -> Settled:
         """Fit the latest forms."""
         evidence, known = self._state.evidence, self._known
-        grouping, solution, _ = settled = settle(evidence, known, grouping)
+        grouping, (solution, _), _ = settled = settle(evidence, known, None, grouping)
         to_eta = (
             self._state.z_root @ evidence.basis.jacobian[: evidence.forms.q, : evidence.forms.q]
         )
         variances, directions = np.linalg.eigh(to_eta @ solution.population.psi @ to_eta.T)
         if known.root is None and variances[-1] > _WIDEST and BINOMIAL in self._state.family:
             root = np.linalg.solve(to_eta, directions * np.sqrt(np.clip(variances, 0, _WIDEST)))
-            return settle(evidence, replace(known, root=root), grouping)._replace(grouping=grouping)
+            return settle(evidence, replace(known, root=root), None, grouping)._replace(
+                grouping=grouping
+            )
         return settled
 
     def _separation(self, coefficient: int, n_subgroups: int) -> ModelError:

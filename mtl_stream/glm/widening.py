@@ -11,20 +11,12 @@ from mtl_stream.model.solution import Population, Solution
 
 
 def for_overdispersion(forms: Forms, solution: Solution, unmodelled: float) -> Population:
-    """Allow for a dispersion `unmodelled` times the forms' own.
-
-    No error falls below its clustered one, since extra variation is seldom in proportion to
-    the mean.
-    """
+    """Give the model's own errors for a dispersion `unmodelled` times the forms'."""
     population = solution.population
-    covariance = population.covariance
-    if unmodelled > 1.05:
-        weighted = forms.weigh(population.factor / np.sqrt(unmodelled))
-        gls = solve_gls(weighted, solution.units.membership(len(population.alpha)))
-        covariance = unmodelled * population.sigma2 * gls.covariance()
-    ratio = np.diag(population.clustered) / np.maximum(np.diag(covariance), 1e-300)
-    scale = np.sqrt(np.maximum(ratio, 1.0))
-    return replace(population, covariance=covariance * np.outer(scale, scale))
+    weighted = forms.weigh(population.factor / np.sqrt(unmodelled))
+    gls = solve_gls(weighted, solution.units.membership(len(population.alpha)))
+    covariance = unmodelled * population.sigma2 * gls.covariance()
+    return replace(population, model=replace(population.model, covariance=covariance))
 
 
 def for_unknown_psi(forms: Forms, solution: Solution) -> Population:
@@ -43,7 +35,7 @@ def for_unknown_psi(forms: Forms, solution: Solution) -> Population:
         crossed.append((share * g) @ by_psi.T)
         information += (share * by_psi) @ by_psi.T
     cross = np.vstack(crossed)
-    lost = np.zeros_like(population.covariance)
+    lost = np.zeros_like(population.model.covariance)
     lost[:n_alpha, :n_alpha] = cross @ np.linalg.pinv(information, hermitian=True) @ cross.T
 
     root = square_root(population.sigma2 * solve_gls(weighted, membership).covariance())
@@ -52,4 +44,5 @@ def for_unknown_psi(forms: Forms, solution: Solution) -> Population:
     chance = (np.sqrt(len(a)) + np.sqrt(n_alpha)) ** 2 / forms.n_units
     fractions = np.clip(fractions - chance, 0.0, 0.8)
     extra = root @ directions * np.sqrt(fractions / (1 - fractions))
-    return replace(population, covariance=population.covariance + extra @ extra.T)
+    model = replace(population.model, covariance=population.model.covariance + extra @ extra.T)
+    return replace(population, model=model)

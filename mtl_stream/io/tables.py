@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -41,6 +42,12 @@ def distinct_names(names: Iterable[str]) -> list[str]:
             name += "_"
         taken[name] = None
     return list(taken)
+
+
+def beside_ids(units: pd.Index, *parts: pd.DataFrame) -> pd.DataFrame:
+    frames = [frame.reset_index(drop=True) for frame in (units.to_frame(), *parts)]
+    table = pd.concat(frames, axis=1)
+    return table.set_axis(distinct_names(map(str, table.columns)), axis=1)
 
 
 def _escaped(cells: pa.Array) -> pa.Array:

@@ -1,6 +1,8 @@
 """The evidence of equations (5) and (6), from all rows in memory."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +10,15 @@ from threadpoolctl import threadpool_limits
 
 from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.ipd.rows import load_rows
-from mtl_stream.ipd.system import form_evidence
+from mtl_stream.ipd.system import form_evidence, form_moments
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.model.record import Sample
 from mtl_stream.options import pick
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.rows import Fences
+from mtl_stream.summaries.moments import Moments
 
 
 class IpdSupplier(Supplier):
@@ -23,20 +27,38 @@ class IpdSupplier(Supplier):
     gathering = "weighted system"
 
     def __init__(self, data: Any, formula: str, reading: Reading) -> None:
-        request, stages = reading.request(formula), Stages()
-        with open_pass(data, request.roles(), replace(reading, scheduler="threads")) as rows:
+        self._data, self._reading = data, replace(reading, scheduler="threads")
+        self._request, self.stages = reading.request(formula), Stages()
+        super().__init__(self.reread(()), self.stages)
+
+    def reread(self, fences: Fences) -> Sample:
+        self._table: Any = None  # so that the rows are never held twice
+        self._moments: Moments | None = None
+        with open_pass(self._data, self._request.roles(), self._reading) as rows:
             self._threads = rows.plan.threads
-            with ThreadPoolExecutor(self._threads) as pool, stages.measure("load"):
-                self._table = table = load_rows(rows, request, pool)
+            with ThreadPoolExecutor(self._threads) as pool, self.stages.measure("load"):
+                self._table = table = load_rows(rows, replace(self._request, fences=fences), pool)
         held = sum(piece.values.nbytes + piece.unit.nbytes for piece in table.pieces)
         facts = {
             "bytes_read": held,
             "bytes_kept": held,
             "grid": rows.source.grid(table.design.units),
         }
-        super().__init__(pick(Sample, vars(table) | facts), stages)
+        self.sample = pick(Sample, vars(table) | facts)
+        return self.sample
 
-    def gather(self, basis: Basis | None = None) -> Evidence:
+    @contextmanager
+    def _pool(self) -> Iterator[ThreadPoolExecutor]:
         # BLAS threads under ours would slow the baseline. `compare` gives it a process of its own.
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(self._threads) as pool:
+            yield pool
+
+    def moments(self) -> Moments:
+        if self._moments is None:
+            with self._pool() as pool:
+                self._moments = form_moments(self._table, pool)
+        return self._moments
+
+    def gather(self, basis: Basis | None = None) -> Evidence:
+        with self._pool() as pool:
             return form_evidence(self._table, pool, self._threads)

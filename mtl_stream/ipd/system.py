@@ -5,6 +5,7 @@ is orthogonal to z, Q'[z x y] and the residuals' cross-products determine F'WF f
 Psi, without an n x n matrix. It uses neither the summaries nor the kernels that make them.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
 
@@ -14,7 +15,7 @@ from mtl_stream.errors import DataError
 from mtl_stream.ipd.rows import Batch, Piece, Spans, Table, gather, require_room
 from mtl_stream.mixed.basis import Basis, whitening
 from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.forms import Forms
+from mtl_stream.summaries.moments import Moments
 
 _BATCH_ROWS = 1 << 15
 _LONG_RUN = 1000
@@ -117,19 +118,44 @@ def form_evidence(table: Table, pool: Executor, threads: int) -> Evidence:
     list(pool.map(partial(_factor, source, rows, residuals), table.batches(_BATCH_ROWS)))
     gram, within = np.einsum("maj,mal->jl", rows, rows), residuals.sum(axis=0)
     gram[q:, q:] += within
-    if not np.isfinite(gram).all():
-        name = names[np.argmin(np.isfinite(np.diag(gram)))]
-        raise DataError(f"The squares of {name!r} overflow. Rescale or mend its values.")
+    _refuse_overflow(np.diag(gram), names)
     matrix = whitening(gram, source.mean**2 * source.weight, n_rows, names)
-    rows, tail = rows @ matrix, matrix[q:, q:]
-    forms = Forms(np.ascontiguousarray(rows.transpose(1, 2, 0)), tail.T @ within @ tail, n_rows)
+    basis, (first, second) = (
+        Basis(source.centre, matrix, q, source.intercept),
+        np.triu_indices(k - q),
+    )
+    rows, rests = np.ascontiguousarray(rows.transpose(1, 2, 0)), residuals[:, first, second]
+    rests = np.ascontiguousarray(rests)
+    return Evidence.of(rows, rests, table.count, basis, tuple(names[:-1]), source.log_weight)
 
-    def global_scores(theta: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        # x'r is the sum of its parts along z and orthogonal to z.
-        common = np.append(-beta, 1.0)
-        along = rows[:, :, q:] @ common - np.einsum("mab,mb->ma", rows[:, :, :q], theta)
-        orthogonal = residuals @ (tail @ common) @ tail[:, :-1]
-        return np.einsum("map,ma->mp", rows[:, :, q:-1], along) + orthogonal
 
-    basis = Basis(source.centre, matrix, q, source.intercept)
-    return Evidence(forms, basis, tuple(names[:-1]), source.log_weight, global_scores)
+def _refuse_overflow(squares: np.ndarray, names: Sequence[str]) -> None:
+    if not np.isfinite(squares).all():
+        name = names[int(np.argmin(np.isfinite(squares)))]
+        raise DataError(f"The squares of {name!r} overflow. Rescale or mend its values.")
+
+
+def form_moments(table: Table, pool: Executor) -> Moments:
+    """Return each unit's means and cross-products, in which wild values are looked for."""
+    design, weighted = table.design, table.design.weights is not None
+    stored = [bool(feature.parts) for feature in design.features] + [True]
+    first, second = np.triu_indices(sum(stored))
+
+    def of(batch: Batch) -> tuple[np.ndarray, ...]:
+        runs, values = _Runs(table.count[batch[0]]), gather(batch[1])
+        weights = values[-1] if weighted else np.ones(values.shape[1])
+        values = values[: sum(stored)]
+        total = np.add.reduceat(weights, runs.starts)
+        mean = np.add.reduceat(values * weights, runs.starts, axis=1) / total
+        values = (values - mean.repeat(runs.counts, axis=1)) * np.sqrt(weights)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return total, mean.T, runs.dots(values, values)[:, first, second]
+
+    parts = zip(*pool.map(of, table.batches(_BATCH_ROWS)), strict=True)
+    weight, mean, cross = map(np.concatenate, parts)
+    names = design.heterogeneous, design.common
+    with np.errstate(over="ignore"):
+        squares = cross[:, first == second].sum(axis=0) + weight @ mean**2
+    _refuse_overflow(squares, np.array([*names[0], *names[1], design.response])[stored].tolist())
+    columns = np.where(stored, np.cumsum(stored) - 1, -1)
+    return Moments(*names, design.response, columns, table.count, weight, 0.0, mean, cross)

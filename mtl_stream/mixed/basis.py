@@ -51,18 +51,17 @@ class Basis:
         block = self.jacobian[: self.q, : self.q]
         return block @ psi @ block.T
 
-    def covariance(self, covariance: np.ndarray) -> np.ndarray:
-        """Return the working covariance of (alpha_0, ..., alpha_S-1, beta) in the user's terms."""
+    def errors(self, errors: np.ndarray) -> np.ndarray:
+        """Return working errors (D, n) of (alpha_0, ..., alpha_S-1, beta) in the user's terms."""
         q, jacobian = self.q, self.jacobian[:-1, :-1]
-        n_subgroups = (len(covariance) - len(jacobian)) // q + 1
-        split = n_subgroups * q
+        split = len(errors) - len(jacobian) + q
+        alpha, beta = errors[:split].reshape(split // q, q, -1), errors[split:]
+        alpha = jacobian[:q, :q] @ alpha + jacobian[:q, q:] @ beta
+        return np.vstack([alpha.reshape(split, -1), jacobian[q:, q:] @ beta])
 
-        def apply(matrix: np.ndarray) -> np.ndarray:
-            alpha, beta = matrix[:split].reshape(n_subgroups, q, -1), matrix[split:]
-            alpha = jacobian[:q, :q] @ alpha + jacobian[:q, q:] @ beta
-            return np.vstack([alpha.reshape(split, -1), jacobian[q:, q:] @ beta])
-
-        return apply(apply(covariance).T)
+    def covariance(self, covariance: np.ndarray) -> np.ndarray:
+        """Return the working covariance (D, D) of the same in the user's terms."""
+        return self.errors(self.errors(covariance).T)
 
     def working_root(self, psi: np.ndarray) -> np.ndarray:
         """Return L (q, q) such that L L' is the user's `psi` in working coordinates."""

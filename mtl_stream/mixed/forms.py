@@ -6,9 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mtl_stream.mixed.basis import Basis, whitening
-from mtl_stream.mixed.kernels import factor_units, weigh_units
-from mtl_stream.summaries.moments import Moments, pair_places
+from mtl_stream.mixed.kernels import weigh_units, whiten_units
 
 _BLOCK_VALUES = 1 << 17
 
@@ -110,6 +108,12 @@ class Forms:
         log_det = weigh_units(self.rows, np.array(factor, order="C"), units, pooled)
         return Weighted(units, pooled + self.within, log_det)
 
+    def whiten(self, factor: np.ndarray) -> np.ndarray:
+        """Return (q, k, M) rows whose products are each unit's part of `weigh`, but `within`."""
+        white = np.empty_like(self.rows)
+        whiten_units(self.rows, np.array(factor, order="C"), white)
+        return white
+
     def blocks(self) -> Iterator[slice]:
         """Split the units into runs whose temporaries stay in the processor's cache."""
         step = max(256, _BLOCK_VALUES // (self.q * self.rows.shape[1]))
@@ -125,31 +129,3 @@ class Forms:
         q = self.q
         rows = np.concatenate([self.rows[:, :q], change.T @ self.rows[:, q:]], axis=1)
         return replace(self, rows=rows, within=change.T @ self.within @ change)
-
-
-def build_forms(moments: Moments, basis: Basis | None = None) -> tuple[Forms, Basis]:
-    """Factor each unit's moments, in a given basis or in the one that whitens them."""
-    columns, q = moments.columns, len(moments.heterogeneous)
-    k, n_units, n_rows = len(columns), len(moments.count), float(moments.count.sum())
-    intercept = int(np.argmin(columns)) if columns.min() < 0 else -1
-
-    mean = np.ones((k, n_units))
-    mean[columns >= 0] = moments.mean.T[columns[columns >= 0]]
-    grand = mean @ moments.weight / moments.weight.sum()
-    centre = np.where(np.arange(k) > intercept, grand, 0.0) if intercept >= 0 else np.zeros(k)
-    mean -= (centre if basis is None else basis.centre)[:, None]
-
-    rows, within = np.zeros((q, k, n_units)), np.zeros((k, k))
-    cross = np.require(moments.cross, np.float64, ["C", "W"])
-    weight = np.require(moments.weight, np.float64, ["C", "W"])
-    factor_units(cross, pair_places(columns, moments.mean.shape[1]), mean, weight, rows, within)
-    within += np.triu(within, 1).T
-
-    if basis is None:
-        names = [*moments.heterogeneous, *moments.common, moments.response]
-        gram = within + sum(row @ row.T for row in rows)
-        basis = Basis(centre, whitening(gram, grand**2 * weight.sum(), n_rows, names), q, intercept)
-    for row in rows:
-        row[...] = basis.matrix.T @ row
-    tail = basis.matrix[q:, q:]
-    return Forms(rows, tail.T @ within[q:, q:] @ tail, n_rows), basis

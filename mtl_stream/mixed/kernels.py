@@ -22,13 +22,13 @@ def factor_units(
     mean: np.ndarray,
     weight: np.ndarray,
     rows: np.ndarray,
-    within: np.ndarray,
+    rests: np.ndarray,
 ) -> None:
     """Split each unit's Gram matrix as Rz' Rz + Rr' Rr, without forming it.
 
     cross: (M, pairs) centred cross-products; places: (k, k) position in `cross` of each pair
     of columns, -1 where it is zero; mean: (k, M); weight: (M,). Fills `rows` (q, k, M) with the
-    upper trapezoidal Rz and adds the sum of Rr' Rr to the upper triangle of `within` (k, k).
+    upper trapezoidal Rz and `rests` with each unit's upper triangle of Rr' Rr, for x and y.
     """
     q, k, n_units = rows.shape
     gram = np.zeros((k, k))
@@ -55,9 +55,24 @@ def factor_units(
             for b in range(a, k):
                 rows[a, b, i] = cos * gram[a, b] + sin * extra[b]
                 extra[b] = cos * extra[b] - sin * gram[a, b]
+        pair = 0
         for a in range(q, k):
             for b in range(a, k):
-                within[a, b] += gram[a, b] + extra[a] * extra[b]
+                rests[i, pair] = gram[a, b] + extra[a] * extra[b]
+                pair += 1
+
+
+@kernel
+def multiply_packed(triangles: np.ndarray, vector: np.ndarray, out: np.ndarray) -> None:
+    """Add to `out` (M, c) each symmetric matrix, given as its upper triangle, times `vector`."""
+    for i in range(len(out)):
+        pair = 0
+        for a in range(len(vector)):
+            out[i, a] += triangles[i, pair] * vector[a]
+            for b in range(a + 1, len(vector)):
+                out[i, a] += triangles[i, pair + b - a] * vector[b]
+                out[i, b] += triangles[i, pair + b - a] * vector[a]
+            pair += len(vector) - a
 
 
 @kernel
@@ -112,6 +127,20 @@ def whiten_tile(
                 product *= work[1, a, a, u]
             log_det -= 2.0 * np.log(product)
     return log_det
+
+
+@kernel
+def whiten_units(rows: np.ndarray, factor: np.ndarray, out: np.ndarray) -> None:
+    """Set `out` (q, k, M) to L^-1 Rz for every unit."""
+    q, k, n_units = rows.shape
+    work, white = np.empty((2, q, q, TILE)), np.empty((q, k, TILE))
+    for start in range(0, n_units, TILE):
+        n = min(TILE, n_units - start)
+        whiten_tile(rows, start, n, factor, work, white)
+        for a in range(q):
+            for j in range(k):
+                for u in range(n):
+                    out[a, j, start + u] = white[a, j, u]
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from mtl_stream.mixed.effects import unit_effects
-from mtl_stream.mixed.forms import build_forms
+from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.reml import Known, fit_mixed
 from mtl_stream.summaries.moments import Moments
 
@@ -39,7 +39,7 @@ class _Model:
         self.inside, outside = inside, [j for j in range(len(names)) if j not in inside]
         # With nothing left inside, one column stays there with its variance held at zero.
         z, x = (inside, outside) if inside else (outside[:1], outside[1:])
-        self.forms, self.basis = build_forms(
+        evidence = gather_evidence(
             replace(
                 moments,
                 heterogeneous=tuple(names[j] for j in z),
@@ -47,6 +47,7 @@ class _Model:
                 columns=moments.columns[[*z, *x, -1]],
             )
         )
+        self.forms, self.basis = evidence.forms, evidence.basis
         self.together = np.ones((1, len(moments.count)))
         known = Known(None if inside else np.zeros((1, 1)))
         self.fitted = fit_mixed(self.forms, self.together, known, tolerance=1e-4)

@@ -5,6 +5,7 @@ import pandas as pd
 from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
 
 from mtl_stream.errors import ModelError
+from mtl_stream.io.tables import beside_ids
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
 
@@ -14,24 +15,26 @@ def check_level(level: float) -> None:
         raise ModelError(f"An interval's level lies between 0 and 1, such as 0.95, not {level!r}.")
 
 
-def check_clustered(clustered: object) -> None:
-    if not isinstance(clustered, bool | np.bool_):
-        raise ModelError(f"clustered is True, for errors by unit, or False, and not {clustered!r}.")
+def t_quantiles(df: np.ndarray, level: float) -> np.ndarray:
+    """Return the half-widths of Student's intervals, for many `df` of few distinct values."""
+    places, distinct = pd.factorize(df)
+    return stdtrit(distinct, (1 + level) / 2)[places]
 
 
-def _covariance(fit: Model, clustered: bool) -> tuple[np.ndarray, np.ndarray]:
+def _covariance(fit: Model, clustered: bool | None) -> tuple[np.ndarray, np.ndarray]:
     """Return the covariance (D, D) of alpha and beta, and their degrees of freedom (D,)."""
-    check_clustered(clustered)
-    population, q = fit.solution.population, fit.solution.basis.q
-    if not clustered:
-        df = np.append(np.tile(population.df[:q], fit.n_subgroups), population.df[q:])
-        return fit.solution.basis.covariance(population.covariance), df
-    covariance = fit.solution.basis.covariance(population.clustered)
-    n_units = np.count_nonzero(fit.solution.units.information)  # not those added since
-    df = np.append(np.repeat(population.share, q), np.ones(len(population.beta))) * n_units - 1
-    # The spread between units says nothing of a subgroup of one.
-    covariance[df < 0.5], covariance[:, df < 0.5] = np.nan, np.nan
-    return covariance, np.maximum(df, 0.5)
+    if not isinstance(clustered, bool | np.bool_ | None):
+        raise ModelError(
+            f"clustered is None, True for errors by unit, or False, not {clustered!r}."
+        )
+    population = fit.solution.population
+    kinds = {None: population.errors, False: population.model, True: population.clustered}
+    errors = kinds[clustered]
+    covariance = fit.solution.basis.covariance(errors.covariance)
+    unknown = np.isnan(errors.df)
+    unknown[: population.alpha.size] |= fit.solution.unidentified().ravel()
+    covariance[unknown], covariance[:, unknown] = np.nan, np.nan
+    return covariance, errors.df
 
 
 def _t_columns(
@@ -50,11 +53,11 @@ def _t_columns(
 
 
 @checked
-def coef_table(fit: Model, *, level: float = 0.95, clustered: bool = False) -> pd.DataFrame:
+def coef_table(fit: Model, *, level: float = 0.95, clustered: bool | None = None) -> pd.DataFrame:
     """Return a row for every coefficient, with its standard error, p-value and interval.
 
-    `clustered` takes standard errors from the spread between units, which holds when rows
-    are serially correlated or noise differs between units.
+    The default errors hold when rows are serially correlated or noise differs between units.
+    `clustered=False` gives the model's own, as lme4 does, and True those by unit alone.
 
     >>> fit.coef_table(level=0.9).columns.tolist()
     ['term', 'subgroup', 'estimate', 'std_error', 'p_value', 'ci_low', 'ci_high']
@@ -72,7 +75,54 @@ def coef_table(fit: Model, *, level: float = 0.95, clustered: bool = False) -> p
 
 
 @checked
-def compare_subgroups(fit: Model, *, level: float = 0.95, clustered: bool = False) -> pd.DataFrame:
+def vcov(fit: Model, *, clustered: bool | None = None) -> pd.DataFrame:
+    """Return the covariance of the rows of `coef_table`, by term and subgroup.
+
+    >>> fit.vcov().shape
+    (4, 4)
+    """
+    index = pd.MultiIndex.from_frame(coef_table(fit)[["term", "subgroup"]])
+    return pd.DataFrame(
+        np.roll(_covariance(fit, clustered)[0], len(fit.beta), (0, 1)), index, index
+    )
+
+
+@checked
+def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
+    """Return a row for each unit and heterogeneous term: `unit_coefs` with errors and intervals.
+
+    >>> fit.unit_table().columns.tolist()
+    ['unit', 'term', 'subgroup', 'estimate', 'std_error', 'ci_low', 'ci_high']
+    """
+    check_level(level)
+    basis, population, units = fit.solution.basis, fit.solution.population, fit.solution.units
+    q, split, borrowed = basis.q, population.alpha.size, units.borrowed
+    spread = population.theta_covariance(units.membership(fit.n_subgroups), borrowed)
+    # The weight on the subgroup is itself estimated (Prasad and Rao's term, for even units).
+    doubt = 2 * (q + 1) / fit.n_units * np.linalg.pinv(population.precision, hermitian=True)
+    variance = np.einsum("maa->ma", basis.psi(spread + borrowed @ doubt @ borrowed.mT))
+    through = basis.jacobian[:q, q:-1]  # an intercept at zero moves with beta
+    variance = variance + np.diag(
+        through @ population.errors.covariance[split:, split:] @ through.T
+    )
+    error = np.sqrt(variance)
+    margin = (error * t_quantiles(units.noise_df, level)[:, None]).ravel()
+    estimate = fit.unit_coefs.to_numpy().ravel()
+    table = {
+        "term": np.tile(fit.design.heterogeneous, fit.n_units),
+        "subgroup": units.labels.repeat(q),
+        "estimate": estimate,
+        "std_error": error.ravel(),
+        "ci_low": estimate - margin,
+        "ci_high": estimate + margin,
+    }
+    return beside_ids(fit.units.repeat(q), pd.DataFrame(table))
+
+
+@checked
+def compare_subgroups(
+    fit: Model, *, level: float = 0.95, clustered: bool | None = None
+) -> pd.DataFrame:
     """Return Wald tests of the difference between each pair of subgroups, a row for each term.
 
     They are valid only for a grouping chosen without these data (`labels=`). Subgroups that

@@ -44,6 +44,7 @@ class Model(Sample):
     fusion_path: FusionPath
     candidates: np.ndarray  # the numbers of subgroups that were compared
     criterion: np.ndarray  # of each, 0 at the chosen one
+    cautions: Sequence[str]  # findings that needed the summaries
     stages: Mapping[str, Mapping[str, float]]
 
     @property
@@ -109,10 +110,15 @@ class Model(Sample):
 
     @property
     def sigma2(self) -> float:
-        """The variance of the noise in a row of weight 1."""
+        """The variance of the noise in a row of weight 1: the mean one, where units differ."""
         if self.dispersion:
             return self.dispersion.get("gaussian", 1.0)
         return self.solution.population.sigma2 / self.solution.basis.y_scale**2
+
+    @property
+    def unit_sigma2(self) -> pd.Series:
+        """Each unit's variance of the noise, shrunk towards the others'."""
+        return pd.Series(self.sigma2 * self.solution.units.noise, self.units, name="sigma2")
 
     @cached_property
     def unit_coefs(self) -> pd.DataFrame:

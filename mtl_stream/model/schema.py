@@ -10,6 +10,8 @@ from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.io import stores
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.noise import Noise, UnitNoise
+from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.model.record import Model
 from mtl_stream.model.solution import Population, Solution, Units
@@ -24,11 +26,17 @@ _SCHEMA = {
     "population_beta": "solution.population.beta x",
     "population_share": "solution.population.share subgroup",
     "population_factor": "solution.population.factor z z2",
-    "population_covariance": "solution.population.covariance coefficient coefficient2",
-    "population_clustered": "solution.population.clustered coefficient coefficient2",
+    "population_default": "solution.population.errors.covariance coefficient coefficient2",
+    "population_default_df": "solution.population.errors.df coefficient",
+    "population_covariance": "solution.population.model.covariance coefficient coefficient2",
+    "population_covariance_df": "solution.population.model.df coefficient",
+    "population_clustered": "solution.population.clustered.covariance coefficient coefficient2",
+    "population_clustered_df": "solution.population.clustered.df coefficient",
+    "noise_scale": "solution.population.noise.scale",
+    "noise_df": "solution.population.noise.df",
+    "noise_fence": "solution.population.noise.fence",
     "population_blind": "solution.population.blind subgroup z z2",
     "population_precision": "solution.population.precision z z2",
-    "population_df": "solution.population.df term",
     "mixture_alpha": "solution.mixture.alpha subgroup z",
     "mixture_beta": "solution.mixture.beta x",
     "mixture_share": "solution.mixture.share subgroup",
@@ -39,6 +47,9 @@ _SCHEMA = {
     "units_borrowed": "solution.units.borrowed unit z z2",
     "units_own": "solution.units.own unit z",
     "units_information": "solution.units.information unit",
+    "units_noise": "solution.units.noise unit",
+    "units_noise_df": "solution.units.noise_df unit",
+    "fit_cautions": "cautions",
     "path_lam": "fusion_path.lam step",
     "path_criterion": "fusion_path.criterion step",
     "path_iterations": "fusion_path.iterations step",
@@ -71,6 +82,8 @@ _SCHEMA = {
 }
 _RECORDS = {  # inner ones first
     "solution.basis": Basis,
+    **{f"solution.population.{name}": Errors for name in ("errors", "model", "clustered")},
+    "solution.population.noise": Noise,
     "solution.population": Population,
     "solution.mixture": Mixture,
     "solution.units": Units,
@@ -94,6 +107,8 @@ def save(
     for name, (field, *dims) in zip(_SCHEMA, map(str.split, _SCHEMA.values()), strict=True):
         if isinstance(value := attrgetter(field)(fit), np.ndarray):
             arrays[name] = dims, value
+        elif isinstance(value, float) and not np.isfinite(value):  # which JSON lacks
+            arrays[name] = [], np.array(value)
         else:
             attrs[name] = value
     census, dropped = fit.encode()
@@ -101,9 +116,32 @@ def save(
     stores.save(locate(path, storage_options), dataset, "fit", overwrite=overwrite)
 
 
+def _added_since_version_1(old: Any) -> dict[str, Any]:
+    """Return what makes such a fit give the tables that it gave: one noise, the model's errors."""
+    (n_subgroups, q), df = old["population_alpha"].shape, old["population_df"]
+    df = np.append(np.tile(df[:q], n_subgroups), df[q:])
+    noise = UnitNoise.common(len(old["fit_count"]))
+    shares = np.append(old["population_share"].repeat(q), np.ones(len(old["population_beta"])))
+    spare = shares * np.count_nonzero(old["units_information"]) - 1
+    return {
+        "population_default": old["population_covariance"],
+        "population_default_df": df,
+        "population_covariance_df": df,
+        "population_clustered_df": np.where(spare < 0.5, np.nan, spare),
+        **{f"noise_{name}": value for name, value in vars(Noise()).items()},
+        "units_noise": noise.ratio,
+        "units_noise_df": noise.df,
+        "fit_cautions": (),
+    }
+
+
 def load(store: Location) -> Model:
     dataset = stores.load(store, "fit")
-    stored = dataset.attrs | {name: array.values for name, array in dataset.data_vars.items()}
+    stored: Any = dataset.attrs | {
+        name: array.values[()] for name, array in dataset.data_vars.items()
+    }
+    if "population_df" in stored:
+        stored |= _added_since_version_1(stored)
     fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in _SCHEMA.items()}
     for record, kind in _RECORDS.items():
         inner = [field for field in fields if field.rpartition(".")[0] == record]

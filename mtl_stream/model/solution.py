@@ -6,8 +6,11 @@ import numpy as np
 
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.effects import Effects, own_estimates, unit_effects
+from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Membership, indicator
+from mtl_stream.mixed.noise import Noise, UnitNoise
+from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.likelihood import Mixture, posterior
 
 
@@ -20,11 +23,12 @@ class Population:
     share: np.ndarray  # (S,) expected share of the units
     factor: np.ndarray  # (q, q) factor factor' = Psi / sigma2
     sigma2: float
-    covariance: np.ndarray  # (D, D)
-    clustered: np.ndarray  # (D, D) the sandwich over units
+    errors: Errors  # the default
+    model: Errors  # as the model has them
+    clustered: Errors  # by unit
+    noise: Noise
     blind: np.ndarray  # (S, q, q) projection on the directions of alpha_s that no row informs
     precision: np.ndarray  # (q, q) (Psi + V)^-1 of the average unit
-    df: np.ndarray  # (q + p,) degrees of freedom of each term's t statistic
 
     @property
     def psi(self) -> np.ndarray:
@@ -34,7 +38,7 @@ class Population:
         """Return (S, q, q) the covariance of each subgroup's mean."""
         n_subgroups, q = self.alpha.shape
         places = np.arange(n_subgroups * q).reshape(n_subgroups, q)
-        return self.covariance[places[:, :, None], places[:, None, :]]
+        return self.errors.covariance[places[:, :, None], places[:, None, :]]
 
     def distances(self) -> np.ndarray:
         """Return (S, S) how far apart the subgroups are, in deviations of a unit's estimate."""
@@ -70,6 +74,8 @@ class Units:
     borrowed: np.ndarray  # (M, q, q) the weight that theta puts on the subgroup's mean
     own: np.ndarray  # (M, q) from the unit's rows alone; NaN where they do not determine it
     information: np.ndarray  # (M,) what the unit tells its subgroup; the average is 1
+    noise: np.ndarray  # (M,) its variance over sigma2
+    noise_df: np.ndarray  # (M,) the degrees of freedom behind that
 
     @classmethod
     def of(
@@ -79,6 +85,7 @@ class Units:
         effects: Effects,
         labels: np.ndarray,
         membership: np.ndarray | None,
+        noise: UnitNoise,
     ) -> "Units":
         average = np.linalg.inv(population.precision * population.sigma2).ravel() / forms.q
         return cls(
@@ -88,6 +95,8 @@ class Units:
             effects.borrowed,
             own_estimates(forms, population.beta),
             average @ effects.precision.reshape(len(average), -1),
+            noise.ratio,
+            noise.df,
         )
 
     def membership(self, n_subgroups: int) -> Membership:
@@ -112,10 +121,14 @@ class Solution:
         unseen = np.einsum("saa->sa", self.basis.psi(self.population.blind))
         return unseen > 1e-10 * np.diag(self.basis.psi(np.eye(self.basis.q)))
 
-    def assign(self, forms: Forms) -> Units:
+    def assign(self, evidence: Evidence) -> Units:
         """Return the membership and coefficients of further units, with nothing refitted."""
-        population, membership = self.population, posterior(forms, self.mixture).membership
+        population, forms = self.population, evidence.forms
+        squares = evidence.within_squares(population.beta) / population.sigma2
+        noise = population.noise.of(squares, evidence.within_dof)
+        forms = forms if (noise.ratio == 1).all() else evidence.reweigh(1 / noise.ratio).forms
+        membership = posterior(forms, self.mixture).membership
         effects = unit_effects(
             forms, membership, population.alpha, population.beta, population.factor
         )
-        return Units.of(forms, population, effects, membership.argmax(axis=0), membership)
+        return Units.of(forms, population, effects, membership.argmax(axis=0), membership, noise)

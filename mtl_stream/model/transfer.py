@@ -10,8 +10,9 @@ from scipy.special import logsumexp
 from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError, suggest
-from mtl_stream.mixed.forms import Forms, build_forms
+from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import dense
+from mtl_stream.mixed.noise import log_density
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.summaries.census import add_losses
@@ -63,12 +64,15 @@ def donors(fit: Model, unit: Any) -> pd.Series:
     return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
 
 
-def held_out(solution: Solution, places: np.ndarray, forms: Forms) -> tuple[np.ndarray, float]:
+def held_out(
+    solution: Solution, places: np.ndarray, evidence: Evidence
+) -> tuple[np.ndarray, float]:
     """Return each unit's log density, and the squared error of other rows, in working coordinates.
 
     `places` (m,) is the position of each of their units in the fit, or -1 for a new unit.
     """
-    population, units, seen = solution.population, solution.units, places >= 0
+    population, units = solution.population, solution.units
+    forms, seen = evidence.forms, places >= 0
     membership = dense(units.membership(len(population.alpha))[:, places]).T
     membership = np.where(seen[:, None], membership, population.share)
     centre = membership @ population.alpha
@@ -76,27 +80,35 @@ def held_out(solution: Solution, places: np.ndarray, forms: Forms) -> tuple[np.n
     borrowed = np.where(seen[:, None, None], units.borrowed[places], np.eye(forms.q))
     means = theta[:, None] + (population.alpha - centre[:, None]) @ borrowed.mT
 
-    # In subgroup s, a unit's theta is normal about `means` (m, S, q). Its rows' density follows.
-    q, sigma2, tail = forms.q, population.sigma2, np.append(-population.beta, 1.0)
+    # What the unit's own theta cannot explain is Student's, and tells more of its variance.
+    q, sigma2, dof = forms.q, population.sigma2, evidence.within_dof
+    ratio = np.where(seen, units.noise[places], population.noise.scale)
+    df = np.where(seen, units.noise_df[places], population.noise.df)
+    squares = evidence.within_squares(population.beta) / sigma2
+    density = log_density(squares, dof, ratio, df) - evidence.count * np.log(sigma2) / 2
+    ratio = ratio + (squares - dof * ratio) / (df + dof)
+
+    # In subgroup s, its theta is normal about `means` (m, S, q).
     rows = forms.rows.transpose(2, 0, 1)
-    errors = (rows[:, :, q:] @ tail)[:, :, None] - rows[:, :, :q] @ means.mT  # (m, q, S)
-    spread = np.eye(q) + rows[:, :, :q] @ borrowed @ population.psi @ rows[:, :, :q].mT / sigma2
-    distance = (errors * np.linalg.solve(spread, errors)).sum(axis=1) / sigma2
-    log_density = logsumexp(-distance / 2, b=membership, axis=1) - np.linalg.slogdet(spread)[1] / 2
-    within = tail @ forms.within @ tail  # shared evenly among the units
-    log_density -= (forms.n_rows * np.log(2 * np.pi * sigma2) + within / sigma2) / 2 / len(rows)
-    return log_density, float(within + np.sum((errors @ membership[:, :, None]) ** 2))
+    offsets = rows[:, :, q:] @ np.append(-population.beta, 1.0)
+    errors = offsets[:, :, None] - rows[:, :, :q] @ means.mT
+    variance = sigma2 * ratio[:, None, None]
+    spread = np.eye(q) + rows[:, :, :q] @ borrowed @ population.psi @ rows[:, :, :q].mT / variance
+    distance = (errors * np.linalg.solve(spread, errors) / variance).sum(axis=1)
+    density += logsumexp(-distance / 2, b=membership, axis=1) - np.linalg.slogdet(spread)[1] / 2
+    density -= forms.rank * np.log(2 * np.pi * ratio) / 2
+    return density, float(sigma2 * squares.sum() + np.sum((errors @ membership[:, :, None]) ** 2))
 
 
 def score(fit: Model, summaries: Summaries) -> pd.Series:
     basis = fit.solution.basis
     moments = summaries.moments(fit.design)
-    forms, _ = build_forms(moments, basis)
-    density, squares = held_out(fit.solution, find_units(fit.units, summaries.units), forms)
+    evidence = gather_evidence(moments, basis)
+    density, squares = held_out(fit.solution, find_units(fit.units, summaries.units), evidence)
     return pd.Series(
         {
             "rmse": np.sqrt(squares / moments.weight.sum()) / basis.y_scale,
-            "log_density": (density.sum() + moments.log_weight / 2) / forms.n_rows
+            "log_density": (density.sum() + moments.log_weight / 2) / summaries.n_rows
             + np.log(basis.y_scale),
         }
     )

@@ -17,7 +17,7 @@ from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors
 from mtl_stream.formula.syntax import Node
-from mtl_stream.model.inference import check_level
+from mtl_stream.model.inference import check_level, t_quantiles
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice
 from mtl_stream.streaming.rows import unusable_value, unusable_weights
@@ -90,6 +90,18 @@ def _coefficients(fit: Model, level: str, spread: bool) -> tuple[np.ndarray, np.
     return theta, np.concatenate([population.theta_covariance(*group[1:]) for group in groups])
 
 
+def _noise(fit: Model, level: str, interval: float) -> np.ndarray:
+    """Return (m,) the noise variance that gives a normal interval the width of Student's."""
+    units, law = fit.solution.units, fit.solution.population.noise
+    known = slice(0 if level == "population" else None)
+    ratio, df = np.append(units.noise[known], law.scale), np.append(units.noise_df[known], law.df)
+    return (
+        fit.sigma2
+        * ratio
+        * (t_quantiles(df, interval) / NormalDist().inv_cdf((1 + interval) / 2)) ** 2
+    )
+
+
 class Predictor:
     """What prediction needs of a fit. Threads may share one, and it can travel to a worker."""
 
@@ -110,10 +122,10 @@ class Predictor:
             self._unit_family = pd.Index(list(FAMILIES)).get_indexer(fit.unit_family)
         by_unit = level != "population" or self._family == "mixed"
         self._units = fit.units if by_unit else None
-        self._noise = (
-            fit.sigma2 if interval and fit.family == "gaussian" and not fit.estimates else 0.0
-        )
-        self._weights = design.weights if self._noise else None
+        self._noise = None
+        if interval and fit.family == "gaussian" and not fit.estimates:
+            self._noise = _noise(fit, level, interval)
+        self._weights = None if self._noise is None else design.weights
 
         theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")
         by_term = np.array(basis.theta(theta, population.beta).T, order="C")
@@ -123,7 +135,7 @@ class Predictor:
             # Both forms act on the user's centred columns, where nothing cancels.
             q, n_alpha = basis.q, population.alpha.size
             z, x = basis.matrix[:q, :q] / basis.y_scale, basis.matrix[:-1, q:-1] / basis.y_scale
-            shared = x @ population.covariance[n_alpha:, n_alpha:] @ x.T
+            shared = x @ population.errors.covariance[n_alpha:, n_alpha:] @ x.T
             self._spread = shared, np.ascontiguousarray(z @ spread @ z.T)
             if interval and level != "population" and population.blind.any():
                 blind = np.zeros_like(spread, order="C")
@@ -179,7 +191,9 @@ class Predictor:
         if self._spread is None:
             return [eta], n_unseen
         variance = self._forms(factors, places, *self._spread)
-        outputs = self._to_scale(eta, variance + self._noise / self._row_weights(block), found)
+        if self._noise is not None:
+            variance += self._noise.take(places) / self._row_weights(block)
+        outputs = self._to_scale(eta, variance, found)
         if self._blind is not None:
             # The row leans on a coefficient that none of its subgroup's rows informed.
             unknown = self._forms(factors, places, *self._blind) > 1e-8

@@ -19,8 +19,9 @@ from mtl_stream.model.inference import coef_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
 from mtl_stream.report import drawing, maps, text
-from mtl_stream.report.export import unit_table
+from mtl_stream.report.export import units_overview
 from mtl_stream.report.plots import Plots
+from mtl_stream.report.text import ERRORS_NAMED
 
 _NOTEBOOK_ROWS = 40
 _NO_NUMBER = "\N{EN DASH}"
@@ -70,7 +71,7 @@ def _estimate(row: Any) -> _Markup:
     return _tag("span", f"{row.estimate:{form}}", small)
 
 
-def _coefficients(fit: Model, clustered: bool, most: int | None = None) -> list[_Markup]:
+def _coefficients(fit: Model, clustered: bool | None, most: int | None = None) -> list[_Markup]:
     """Return the table of the subgroups, and that of the global terms if there are any."""
     rows = list(coef_table(fit, clustered=clustered).itertuples())
     p, q = len(fit.design.common), len(fit.design.heterogeneous)
@@ -84,7 +85,7 @@ def _coefficients(fit: Model, clustered: bool, most: int | None = None) -> list[
     ]
     parts = [_table(["subgroup", "units", *fit.design.heterogeneous], by_subgroup)]
     parts += [_table(["shared by all units", "estimate", "std. error", "p"], common)] * bool(p)
-    note = "Below each estimate is its 95% interval" + ", clustered by unit" * clustered + "."
+    note = "Below each estimate is its 95% interval" + ERRORS_NAMED[clustered] + "."
     if most and max(p, fit.n_subgroups) > most:
         note += f" These are the first {most} rows; coef_table() has all."
     return [*parts, _tag("p", _tag("small", note))]
@@ -108,11 +109,11 @@ def notebook_html(fit: Model) -> str:
     """Return the answer and the coefficients, without scripts or style sheets."""
     # The classes keep MathJax away from dollar signs in names.
     parts = [_tag("p", _tag("strong", text.answer(fit))), _model(fit), _findings(fit)]
-    parts += _coefficients(fit, False, _NOTEBOOK_ROWS)
+    parts += _coefficients(fit, None, _NOTEBOOK_ROWS)
     return str(_tag("div", *parts, class_="tex2jax_ignore mathjax_ignore"))
 
 
-def _figures(fit: Model, locations: pd.DataFrame | None, clustered: bool) -> list[_Markup]:
+def _figures(fit: Model, locations: pd.DataFrame | None, clustered: bool | None) -> list[_Markup]:
     figures, plot = [], Plots(fit)
     if locations is not None or maps.has_map(fit):
         figures.append((plot.map(locations), "Where the subgroups lie."))
@@ -173,7 +174,7 @@ def _details(fit: Model) -> list[_Markup]:
 
 def _units_json(fit: Model) -> _Markup:
     """Return the table of units by column. Ids are text, since JavaScript would round long ones."""
-    table, n_ids = unit_table(fit), fit.units.nlevels
+    table, n_ids = units_overview(fit), fit.units.nlevels
     columns = []
     for place, (_, column) in enumerate(table.items()):
         if place < n_ids:
@@ -196,7 +197,7 @@ def report(
     *,
     title: str | None = None,
     locations: pd.DataFrame | None = None,
-    clustered: bool = False,
+    clustered: bool | None = None,
     plots: bool = True,
     overwrite: bool = False,
     storage_options: StorageOptions = None,

@@ -14,6 +14,7 @@ from mtl_stream.options import check_choice, checked
 from mtl_stream.report import drawing
 from mtl_stream.report.drawing import GREY, INK, colour, literal, panels, prepare, span, tidy
 from mtl_stream.report.maps import draw_map
+from mtl_stream.report.text import ERRORS_NAMED
 
 _MOST_LINES = 600
 _MOST_ROWS = 60  # of coefficients in one panel
@@ -153,7 +154,7 @@ class Plots:
 
     @checked
     def coefficients(
-        self, *, level: float = 0.95, clustered: bool = False, figure: Any = None
+        self, *, level: float = 0.95, clustered: bool | None = None, figure: Any = None
     ) -> Any:
         """Draw the coefficients with their intervals: a panel a heterogeneous term, then beta."""
         fit = self._fit
@@ -178,7 +179,7 @@ class Plots:
             _draw_intervals(axes, common, [INK] * len(common))
             axes.set_yticks(range(len(common)), map(literal, common["term"]))
             axes.set_title("Shared by all units", size=9.5)
-        title = f"Coefficients, with {100 * level:g}% intervals" + ", clustered by unit" * clustered
+        title = f"Coefficients, with {100 * level:g}% intervals" + ERRORS_NAMED[clustered]
         if max(fit.n_subgroups, len(fit.design.common)) > _MOST_ROWS:
             title += f" (the first {_MOST_ROWS} of each kind)"
         figure.suptitle(title, x=0.01, ha="left", size=10)

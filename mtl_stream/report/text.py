@@ -9,13 +9,14 @@ from mtl_stream.columns.spelling import differing_in_case
 from mtl_stream.model.inference import coef_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
+from mtl_stream.summaries.census import some
 
 # Two equal normal subgroups this many deviations apart have a valley between them under a tenth
 # as high as their peaks.
 _DISTINCT = 5.0
 # A difference in BIC under this is not counted as very strong evidence (Kass and Raftery, 1995).
 _CLOSE_CALL = 10.0
-_NAMED = 5  # units in a sentence
+ERRORS_NAMED = {None: "", True: ", clustered by unit", False: ", from the model alone"}
 
 
 class Summary(str):
@@ -42,7 +43,7 @@ def answer(fit: Model) -> str:
 
 
 def findings(fit: Model) -> list[str]:
-    """Return what a reader should know before trusting the answer, a sentence or two each."""
+    """What a reader should know before trusting the answer, a sentence or two each."""
     notes = []
     if fit.n_subgroups > 1:
         distances = fit.separation.to_numpy() + np.diag(np.full(fit.n_subgroups, np.inf))
@@ -85,7 +86,13 @@ def findings(fit: Model) -> list[str]:
             "Units scatter around their subgroup with heavy tails "
             f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
         )
-    notes += _about_the_rows(fit)
+    notes += [*fit.cautions, *_about_the_rows(fit)]
+    if np.isfinite(fit.solution.population.noise.df):
+        low, high = np.sqrt(fit.unit_sigma2.quantile([0.1, 0.9]))
+        notes.append(
+            f"The noise differs between units: its standard deviation is from {low:.3g} to "
+            f"{high:.3g} in four fifths of them. Each unit is judged by its own."
+        )
     if fit.outcomes:
         notes.append(f"The model is for the chance that the response is {fit.outcomes[1]!r}.")
     for family, dispersion in fit.dispersion.items():
@@ -97,16 +104,11 @@ def findings(fit: Model) -> list[str]:
     if fit.singular:
         notes.append(
             "Psi is singular: some combination of the heterogeneous terms does not vary within "
-            "subgroups. The fit is valid."
+            "subgroups."
         )
     if not fit.converged:
         notes.append("THE FIT DID NOT CONVERGE, so the estimates may be off.")
     return notes
-
-
-def some(units: pd.Index) -> str:
-    """Name the first few of `units`."""
-    return ", ".join(map(repr, units[:_NAMED].tolist())) + ", ..." * (len(units) > _NAMED)
 
 
 def _about_the_rows(fit: Model) -> list[str]:
@@ -146,7 +148,7 @@ def headline(fit: Model) -> str:
 
 
 @checked
-def summary(fit: Model, *, clustered: bool = False) -> Summary:
+def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     """Return the findings and the coefficients as text. `clustered` is as in `coef_table`.
 
     >>> "2 subgroups" in fit.summary()
@@ -164,7 +166,7 @@ def summary(fit: Model, *, clustered: bool = False) -> Summary:
         textwrap.fill(note, 96, initial_indent="  ", subsequent_indent="  ")
         for note in findings(fit)
     ]
-    lines += ["", "Coefficients, with 95% intervals" + ", clustered by unit" * clustered]
+    lines += ["", "Coefficients, with 95% intervals" + ERRORS_NAMED[clustered]]
     lines += [table.to_string(float_format=number, formatters=formats), ""]
     lines += [f"Standard deviation of units around their subgroup: {spread}"]
     if has_noise(fit):

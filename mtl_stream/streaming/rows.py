@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from mtl_stream.columns.blocks import Block, Coded, Column, Role, length, missing, take
+from mtl_stream.columns.blocks import Block, Coded, Column, Role, length, missing, rearranged, take
+from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.errors import DataError
 from mtl_stream.formula.design import total_offset
@@ -18,10 +21,10 @@ from mtl_stream.formula.expressions import (
     select,
     spelled_columns,
 )
-from mtl_stream.formula.features import Factors, Levels
+from mtl_stream.formula.features import Factors, Feature, Levels
 from mtl_stream.formula.syntax import Node
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.summaries.census import MISSING, NO_WEIGHT, Losses, add_losses
+from mtl_stream.summaries.census import MISSING, NO_WEIGHT, WILD, Losses, add_losses
 
 _MOST_VALUES = 1 << 24  # of the design's columns at once, which bounds a task's temporary memory
 _REMEDY = "Make it missing, or leave those rows out with a row filter (where)."
@@ -35,6 +38,18 @@ def unusable_weights(name: str | None) -> DataError:
     return DataError(f"The weights in {name!r} include a negative or infinite value. {_REMEDY}")
 
 
+class Bounds(NamedTuple):
+    """Rows of `units` are wild where a feature, or for None the response, is outside these."""
+
+    feature: Feature | None
+    units: pd.Index
+    low: float
+    high: float
+
+
+Fences: TypeAlias = tuple[Bounds, ...]
+
+
 @dataclass(frozen=True)
 class Request:
     """Which rows a model uses, and how."""
@@ -42,6 +57,7 @@ class Request:
     formula: str
     weights: str | None = None
     where: str | None = None
+    fences: Fences = ()
 
     def roles(self) -> dict[str, Role]:
         """Return the columns to read, and how."""
@@ -92,6 +108,7 @@ class RowReader:
         self.request, self.formula = request, parse_formula(request.formula)
         self._where = None if request.where is None else parse_filter(request.where)
         self._categories = categories
+        self._finders = [UnitFinder(bounds.units) for bounds in request.fences]
         self.bytes_read = self._n_dropped = 0
         self._counts: Counter[tuple[str, str]] = Counter()
         self._losers: dict[tuple[np.dtype, ...], UnitNumbering] = {}  # by the types of their ids
@@ -125,7 +142,29 @@ class RowReader:
             step = _MOST_VALUES // (1 + rows.factors.width(self.formula.terms))
             for start in range(0, n_rows := len(rows.y), step):
                 piece = slice(start, start + step)
-                yield rows if n_rows <= step else self.evaluate(take(rows.block, piece))
+                yield self._tame(rows if n_rows <= step else self.evaluate(take(rows.block, piece)))
+
+    def measured(self, rows: Rows) -> np.ndarray:
+        """Return the response that `Bounds` are of."""
+        return rows.net_response()
+
+    def _tame(self, rows: Rows) -> Rows:
+        """Drop and count the rows that are outside the request's fences."""
+        if not self.request.fences:
+            return rows
+        usable, wild = rows.usable(), np.zeros(len(rows.y), bool)
+        for (feature, units, low, high), finder in zip(
+            self.request.fences, self._finders, strict=True
+        ):
+            values = self.measured(rows) if feature is None else rows.factors.column(feature)
+            if len(places := np.flatnonzero(((values < low) | (values > high)) & usable)):
+                places = places[
+                    finder([rearranged(ids, itemgetter(places)) for ids in rows.ids]) < len(units)
+                ]
+                self._counts[(feature or self.formula.response).name, WILD] += len(places)
+                wild[places] = True
+        self._n_dropped += int(np.count_nonzero(wild))
+        return self.evaluate(take(rows.block, ~wild)) if wild.any() else rows
 
     def usable(self, blocks: Iterable[Block]) -> Iterator[Rows]:
         """Yield the rows that pass the filter and can be used."""

@@ -1,6 +1,7 @@
 """The one pass over the rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
 from mtl_stream.streaming.accumulate import accumulate
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.passes import Pass, Reading, open_pass
+from mtl_stream.streaming.rows import Fences, Request
 from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest, origins
@@ -75,21 +77,34 @@ def summarize(
 
 def summarize_rows(data: Any, formula: str, reading: Reading) -> Summaries:
     """Return the summaries, and leave any checkpoint for the caller's `finishing` to delete."""
-    parsed, request = parse_formula(formula), reading.request(formula)
-    if parsed.failures is not None:
+    with open_rows(data, formula, reading) as read:
+        return read(())
+
+
+@contextmanager
+def open_rows(data: Any, formula: str, reading: Reading) -> Iterator[Callable[[Fences], Summaries]]:
+    """Yield the function that summarises the rows, less those outside some fences."""
+    if parse_formula(formula).failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
+    request = reading.request(formula)
     with open_pass(data, request.roles(), reading, request) as rows:
-        source = rows.source
-        grid = source.grid(parsed.units)
-        while True:
-            concurrent = min(rows.plan.concurrent, rows.plan.n_parts(source.n_rows))
-            try:
-                result = rows.run(partial(accumulate, request, concurrent), combine)
-                break
-            except CrowdedError:
-                if concurrent == 1:
-                    raise
-                rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
+        yield partial(_read, rows, request)
+
+
+def _read(rows: Pass, request: Request, fences: Fences) -> Summaries:
+    source, request = rows.source, replace(request, fences=fences)
+    if fences:  # what is kept is of all the rows
+        rows = Pass(source, rows.roles, rows.plan, rows.progress, rows.snapshot)
+    grid = source.grid(parse_formula(request.formula).units)
+    while True:
+        concurrent = min(rows.plan.concurrent, rows.plan.n_parts(source.n_rows))
+        try:
+            result = rows.run(partial(accumulate, request, concurrent), combine)
+            break
+        except CrowdedError:
+            if concurrent == 1:
+                raise
+            rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
     if not result.n_units:
         raise request.no_rows(result.losses)
     files = origins(rows.snapshot, request.where) if source.stored else ()

@@ -12,8 +12,8 @@ from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.uniting import unite
 from mtl_stream.io.indexes import decode_index, encode_index
 
-MISSING, NO_WEIGHT, TOO_FEW = "missing", "zero", "under min_unit_size"
-_NAMED_CAUSES = 5
+MISSING, NO_WEIGHT, WILD, TOO_FEW = "missing", "zero", "wild", "under min_unit_size"
+_MOST_NAMED = 5  # in a sentence
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,13 @@ class Losses:
 
     def causes(self) -> str:
         """Name the main causes, as in "price missing in 12, weight zero in 3"."""
-        most = Counter(self.counts).most_common(_NAMED_CAUSES)
+        most = Counter(self.counts).most_common(_MOST_NAMED)
         return ", ".join(f"{column} {cause} in {n:,}" for (column, cause), n in most)
+
+
+def some(units: pd.Index) -> str:
+    """Name the first few of `units`."""
+    return ", ".join(map(repr, units[:_MOST_NAMED].tolist())) + ", ..." * (len(units) > _MOST_NAMED)
 
 
 def add_losses(parts: Sequence[Losses], kept: pd.Index | None = None) -> Losses:
@@ -40,7 +45,7 @@ def add_losses(parts: Sequence[Losses], kept: pd.Index | None = None) -> Losses:
     units = unite(lost)[0] if lost else None
     if units is not None and kept is not None and len(kept):
         units = units[find_units(kept, units) < 0]
-    return Losses(sum(part.n_rows for part in parts), dict(counts), units)
+    return Losses(sum(part.n_rows for part in parts), dict(+counts), units)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -1,6 +1,7 @@
 """One model's view of the per-unit statistics: the arrays that the estimators start from."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +23,11 @@ class Moments:
     mean: np.ndarray  # (M, c) weighted means
     cross: np.ndarray  # (M, c (c + 1) / 2) centred cross-products, in `np.triu_indices(c)` order
 
+    def take(self, units: np.ndarray | slice) -> "Moments":
+        """Return the moments of some units, without their `log_weight`."""
+        arrays = {name: getattr(self, name)[units] for name in ("count", "weight", "mean", "cross")}
+        return replace(self, log_weight=0.0, **arrays)
+
 
 def pair_places(columns: np.ndarray, n_stored: int) -> np.ndarray:
     """Return (k, k) the place in `cross` of each pair of `columns`, or -1 if either is -1."""
@@ -29,3 +35,14 @@ def pair_places(columns: np.ndarray, n_stored: int) -> np.ndarray:
     first, second = np.triu_indices(n_stored)
     places[first, second] = places[second, first] = np.arange(len(first))
     return np.ascontiguousarray(places[np.ix_(columns, columns)])
+
+
+def unpacked(triangles: np.ndarray) -> np.ndarray:
+    """Return (..., c, c) the symmetric matrices with these upper `triangles`."""
+    size = math.isqrt(2 * triangles.shape[-1])
+    return triangles[..., pair_places(np.arange(size), size)]
+
+
+def packed(matrix: np.ndarray) -> np.ndarray:
+    """Return the vector whose product with the upper triangle of any A is tr(A `matrix`)."""
+    return (2 * matrix - np.diag(np.diag(matrix)))[np.triu_indices(len(matrix))]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 import mtl_stream as mtl
-from mtl_stream.mixed.forms import build_forms
+from mtl_stream.mixed.evidence import gather_evidence
 from tests.support import lme4
 from tests.support.dense import FORMULA, PSI, RAGGED, make_case
 
@@ -17,7 +17,8 @@ from tests.support.dense import FORMULA, PSI, RAGGED, make_case
 def test_woodbury_statistics_equal_the_dense_ones(seed, rank, weighted):
     case = make_case(seed, RAGGED)
     summaries = mtl.summarize(case.data, FORMULA, weights="w" if weighted else None)
-    forms, basis = build_forms(summaries.moments())
+    evidence = gather_evidence(summaries.moments())
+    forms, basis = evidence.forms, evidence.basis
     factor = np.random.default_rng(seed).normal(size=(2, 2)) * (np.arange(2) < rank)
     found = forms.weigh(factor)
 
@@ -44,7 +45,7 @@ def test_oracle_estimator_equals_dense_gls(weighted):
     fit = mtl.fit(case.data, FORMULA, labels=case.labels, **options)
     coefficients, covariance, loglik = case.gls(fit.labels, PSI, 1.3, weighted)
     np.testing.assert_allclose(np.append(fit.alpha, fit.beta), coefficients, rtol=1e-10)
-    errors = np.roll(fit.coef_table().std_error, -2)
+    errors = np.roll(fit.coef_table(clustered=False).std_error, -2)
     np.testing.assert_allclose(errors, np.sqrt(np.diag(covariance)), rtol=1e-10)
     assert fit.loglik == pytest.approx(loglik, abs=1e-9)
     np.testing.assert_allclose(fit.psi, PSI)
@@ -103,7 +104,8 @@ def test_a_coefficient_that_no_row_informs_is_missing():
 def test_one_subgroup_equals_lme4(tmp_path, number):
     reference = lme4.REFERENCES[number]
     rows = lme4.rows(reference, tmp_path)
-    fit = mtl.fit(rows, reference["formula"], weights=reference["weights"], n_subgroups=1)
+    options = {"weights": reference["weights"], "n_subgroups": 1, "noise": "common"}
+    fit = mtl.fit(rows, reference["formula"], **options)
     table = lme4.by_lme4_name(fit)
     errors = pd.Series(reference["se"])
     assert set(table.index) == set(errors.index)

@@ -11,7 +11,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import adjusted_rand_score
 
 import mtl_stream as mtl
-from mtl_stream.mixed.forms import build_forms
+from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture import likelihood as mixtures
 from tests.support.dense import FORMULA, PSI, RAGGED, make_case
@@ -108,15 +108,16 @@ def test_mixture_equals_the_dense_one_and_intervals_follow_its_curvature():
     x = np.concatenate([alpha.ravel(), beta, mixture.share[:1]])
     hessian = approx_fprime(x, lambda x: approx_fprime(x, loglik, 1e-4), 1e-4)
     errors = np.sqrt(np.diag(np.linalg.inv(-hessian)))[:6]
-    np.testing.assert_allclose(np.roll(fit.coef_table().std_error, -2), errors, rtol=0.02)
+    found = fit.coef_table(clustered=False).std_error
+    np.testing.assert_allclose(np.roll(found, -2), errors, rtol=0.02)
     certain = mtl.fit(case.data, FORMULA, labels=fit.labels, psi=PSI, sigma2=1.0)
-    assert (fit.coef_table().std_error > 1.03 * certain.coef_table().std_error).all()
+    assert (found > 1.03 * certain.coef_table(clustered=False).std_error).all()
 
 
 @pytest.mark.parametrize("tail", [0.0, 0.2])
 @pytest.mark.parametrize("known", [Known(), Known(np.eye(2) * 0.3), Known(sigma2=0.2)])
 def test_mixture_gradient_equals_finite_differences(monkeypatch, known, tail):
-    forms, _ = build_forms(mtl.summarize(make_case(3, RAGGED).data, FORMULA).moments())
+    forms = gather_evidence(mtl.summarize(make_case(3, RAGGED).data, FORMULA).moments()).forms
     rng = np.random.default_rng(0)
     start = mixtures.Mixture(
         rng.normal(size=(3, 2)), rng.normal(size=2) / 9, np.ones(3) / 3, np.eye(2) + 0.2, 0.3, tail

@@ -13,15 +13,18 @@ def test_clustered_errors_and_wald_tests_equal_the_dense_ones():
     fit = mtl.fit(case.data, FORMULA, labels=case.labels, psi=PSI, sigma2=1.0, weights="w")
     coefficients, bread, _ = case.gls(fit.labels, PSI, 1.0, weighted=True)
     design = case.design(fit.labels)
-    weighted = np.linalg.solve(case.covariance(PSI, 1.0, True), case.data.y - design @ coefficients)
-    scores = np.array([weighted[rows] @ design[rows] for rows in case.rows()])
-    scores *= np.sqrt(6 / 5)
-    errors = np.sqrt(np.diag(bread @ scores.T @ scores @ bread))
+    white = np.linalg.inv(np.linalg.cholesky(case.covariance(PSI, 1.0, True)))
+    design, rest = white @ design, white @ (case.data.y - design @ coefficients)
+    scores = []  # Bell and McCaffrey's CR2
+    for rows in case.rows():
+        values, vectors = np.linalg.eigh(np.eye(len(rows)) - design[rows] @ bread @ design[rows].T)
+        scores.append(design[rows].T @ (vectors / np.sqrt(values)) @ vectors.T @ rest[rows])
+    errors = np.linalg.norm(np.array(scores) @ bread, axis=0)
     np.testing.assert_allclose(np.roll(fit.coef_table(clustered=True).std_error, -2), errors)
 
     contrast = np.hstack([np.eye(2), -np.eye(2), np.zeros((2, 2))])
     gap, spread = contrast @ coefficients, contrast @ bread @ contrast.T
-    tests, wald = fit.compare_subgroups(), gap @ np.linalg.solve(spread, gap)
+    tests, wald = fit.compare_subgroups(clustered=False), gap @ np.linalg.solve(spread, gap)
     np.testing.assert_allclose(tests.estimate, gap)
     np.testing.assert_allclose(tests.std_error, np.sqrt(np.diag(spread)))
     np.testing.assert_allclose(tests.wald_p_value, chi2.sf(wald, 2))

@@ -29,7 +29,8 @@ def test_least_squares_fits_give_the_streamed_fit(sites, psi):
     streamed = mtl.fit(data, FORMULA, psi=psi, sigma2=1.0)
     assert fit.n_subgroups == 2
     pd.testing.assert_series_equal(fit.labels, streamed.labels)
-    pd.testing.assert_frame_equal(fit.coef_table(), streamed.coef_table(), rtol=0, atol=1e-8)
+    expected = streamed.coef_table(clustered=False)
+    pd.testing.assert_frame_equal(fit.coef_table(), expected, rtol=0, atol=1e-8)
     np.testing.assert_allclose(fit.predict(data), streamed.predict(data), atol=1e-8)
     assert "estimates from 41 units" in repr(fit)
 

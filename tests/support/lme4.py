@@ -183,6 +183,6 @@ def rows(reference, folder):
 
 def by_lme4_name(fit):
     """Return the coefficient table, indexed by the terms as lme4 spells them."""
-    table = fit.coef_table()
+    table = fit.coef_table(clustered=False)
     names = table.term.str.replace(r"[][]", "", regex=True)
     return table.set_axis(names.replace("Intercept", "(Intercept)"))

@@ -1,0 +1,90 @@
+"""What the units' moments show before any search: wild values, and each unit's noise."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.columns.matching import find_units
+from mtl_stream.fitting.estimate import Weighing
+from mtl_stream.fitting.wild import Extremes
+from mtl_stream.mixed.evidence import Evidence, gather_evidence
+from mtl_stream.mixed.noise import LEAST_TRUST, fit_noise, log_density
+from mtl_stream.model.record import Sample
+from mtl_stream.streaming.rows import Bounds, Fences
+from mtl_stream.summaries.census import Census, some
+
+_WILD_TRUST = 0.01  # a unit whose noise leaves it less than this has a wild response
+_WILD_SHARE, _FEWEST_WILD = 0.1, 2  # more rows than both are the unit's nature, and not wild
+
+
+class Inspection:
+    """`gather` gives the evidence of the moments as they are. `always` is as in `fit_noise`."""
+
+    def __init__(self, extremes: Extremes, gather: Callable[[], Evidence], *, always: bool) -> None:
+        self.extremes, repaired = extremes, extremes.repaired()
+        self.evidence = gather() if repaired is extremes.moments else gather_evidence(repaired)
+        self._sigma2, self._law, self._squares = fit_noise(
+            self.evidence, 1.0 * extremes.ordinary, always=always
+        )
+        noise = self._law.of(self._squares, self.evidence.within_dof)
+        features = extremes.wild.any(axis=1)
+        self._noise = noise._replace(trust=np.where(features, LEAST_TRUST, noise.trust))
+        self.wild = extremes.wild.copy()  # (M, c)
+        self.wild[:, -1] = (noise.trust < _WILD_TRUST) & (~features | extremes.suspect[:, -1])
+
+    def weighed(self) -> tuple[Evidence, float | None, Weighing | None]:
+        """Return the evidence weighted by each unit's noise, the user's sigma2, and the weights."""
+        noise, law, dof = self._noise, self._law, self.evidence.within_dof
+        if law.df == np.inf and (noise.trust == 1).all():
+            return self.evidence, None, None
+        evidence, outside = self.evidence.reweigh(1 / noise.ratio, whiten=True), noise.trust < 1
+        known = log_density(self._squares, dof, noise.ratio, np.full(len(dof), np.inf))
+        marginal = log_density(
+            self._squares, dof, np.full(len(dof), law.scale), np.full(len(dof), law.df)
+        )
+        trusted = evidence.reweigh(noise.ratio * noise.trust)
+        weighing = Weighing(law, noise, trusted, float((marginal - known) @ ~outside))
+        return evidence, self._sigma2 / self.evidence.basis.y_scale**2, weighing
+
+    def caution(self, units: pd.Index, columns: np.ndarray, outcome: str) -> list[str]:
+        """Name the units that `columns` (M, c) marks, with what was done."""
+        return [
+            f"{name} has wild values in {np.count_nonzero(wild):,} of the units: "
+            f"{some(units[wild])}. {outcome}"
+            for name, wild in zip(self.extremes.names, columns.T, strict=True)
+            if wild.any()
+        ]
+
+
+def drop_wild_rows(
+    found: Inspection, sample: Sample, reread: Callable[[Fences], Census], *, response: bool = True
+) -> list[str] | None:
+    """Read the rows again without the wild ones, if that can help, and say what was left out.
+
+    A row is wild if it is of a wild unit, and outside all that ordinary units can hold.
+    """
+    extremes, wild = found.extremes, found.wild.copy()
+    wild[:, -1] &= response
+    if not wild.any() or not (ordinary := extremes.ordinary & ~wild.any(axis=1)).any():
+        return None
+    low, high = extremes.reach()
+    lowest, highest = low[ordinary].min(axis=0), high[ordinary].max(axis=0)
+    wild &= (low < lowest) | (high > highest)
+    if not wild.any():
+        return None
+    features = [*(feature for feature in sample.design.features if feature.parts), None]
+    while wild.any():
+        bounds = [
+            Bounds(features[j], sample.units[wild[:, j]], lowest[j], highest[j])
+            for j in np.flatnonzero(wild.any(axis=0))
+        ]
+        cleaned = reread(tuple(bounds))
+        lost = sample.count - np.append(cleaned.count, 0)[find_units(cleaned.units, sample.units)]
+        most = np.minimum(np.maximum(_WILD_SHARE * sample.count, _FEWEST_WILD), sample.count / 2)
+        if (lost <= most).all():
+            outcome = "Those rows were dropped. To keep them, give noise='common'."
+            return found.caution(sample.units, wild & (lost > 0)[:, None], outcome)
+        wild[lost > most] = False
+    reread(())
+    return []

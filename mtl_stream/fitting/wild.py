@@ -1,0 +1,116 @@
+"""Wild values, such as -9999 for a missing one, found from the units' moments.
+
+A unit whose mean square in some feature is past the others' fence is a suspect. If the values are
+real, the response follows them as it does elsewhere. If they are wild, the unit pins the
+coefficient at zero, or at a value that the others reject.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mtl_stream.mixed.noise import fence
+from mtl_stream.summaries.moments import Moments, packed, pair_places
+
+_LEAST_SUSPECT = 4.0  # a suspect is only tested, so it takes little to be one
+_REJECTED = 5.0  # standard deviations from the others' coefficient
+_ODDS = 20.0  # by which a coefficient of zero must beat the others'
+_WITNESSES = 2000  # ordinary units that show how a coefficient is spread
+
+
+class Extremes:
+    """Which units have an extreme value in which of the model's columns, the response last.
+
+    A suspect has at least `least` times the median unit's mean square.
+    """
+
+    def __init__(self, moments: Moments, least: float = _LEAST_SUSPECT) -> None:
+        self.moments, self.columns = moments, moments.columns[moments.columns >= 0]
+        names = np.array([*moments.heterogeneous, *moments.common, moments.response])
+        self.names = names[moments.columns >= 0]
+        self._pairs = pair_places(self.columns, moments.mean.shape[1])
+        sample = moments.mean[:: 1 + len(moments.count) // _WITNESSES]
+        self._centre = np.median(sample[:, self.columns], axis=0)
+        within = moments.cross.take(np.diag(self._pairs), axis=1) / moments.weight[:, None]
+        squares = within + (moments.mean.take(self.columns, axis=1) - self._centre) ** 2
+        limits = np.array([fence(column, least) for column in squares.T])
+        self.suspect = squares > limits  # (M, c)
+        self.ordinary = ~self.suspect.any(axis=1)
+        self.wild = np.zeros_like(self.suspect)  # (M, c) of the features alone
+        if self.suspect[:, :-1].any() and self.ordinary.sum() > 2:
+            self._coefficients = self._regress()
+            for j in np.flatnonzero(self.suspect[:, :-1].any(axis=0)).tolist():
+                units = np.flatnonzero(self.suspect[:, j])
+                usual = np.median(squares[:, j]) / squares[units, j]
+                self.wild[units, j] = self._contradict(units, j, usual)
+            # A record that is missing as a whole has the same wild value in several columns.
+            self.wild[:, :-1] = self.suspect[:, :-1] & self.wild.any(axis=1, keepdims=True)
+
+    def _regress(self) -> np.ndarray:
+        """Return (c,) what makes a residual of the columns, from within the ordinary units."""
+        gram = (self.ordinary @ self.moments.cross)[self._pairs]
+        scale = np.sqrt(np.diag(gram)[:-1]) + 1e-150
+        inverse = np.linalg.pinv(gram[:-1, :-1] / np.outer(scale, scale), 1e-10, hermitian=True)
+        return np.append(-(inverse @ (gram[:-1, -1] / scale)) / scale, 1.0)
+
+    def _slopes(self, units: np.ndarray, j: int, n_ordinary: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the units' own coefficients of column j with their precisions, given the rest.
+
+        The first `n_ordinary` units show the noise, and how much levels differ.
+        """
+        own = self.moments.take(units)
+        rest = self._coefficients * (np.arange(len(self.columns)) != j)
+        squares, product = own.cross[:, self._pairs[j, j]], own.cross[:, self._pairs[j]] @ rest
+        left = own.cross[:, self._pairs[np.triu_indices(len(rest))]] @ packed(np.outer(rest, rest))
+        left = np.maximum(left - product**2 / np.maximum(squares, 1e-300), 0)
+        noise = left / np.maximum(own.count - 2, 1)
+        noise = np.maximum(noise, noise[:n_ordinary].mean() + 1e-300)
+        gaps = own.mean[:, self.columns] - self._centre
+        level = gaps @ rest - np.median(gaps[:n_ordinary] @ rest)
+        levels = np.mean(level[:n_ordinary] ** 2) + noise / own.weight
+        precision = squares / noise + gaps[:, j] ** 2 / levels + 1e-300
+        return (product / noise + gaps[:, j] * level / levels) / precision, precision
+
+    def _contradict(self, suspects: np.ndarray, j: int, usual: np.ndarray) -> np.ndarray:
+        """Tell which `suspects` go against the others, who have `usual` of their squares."""
+        others = np.flatnonzero(self.ordinary)
+        others = others[:: 1 + len(others) // _WITNESSES]
+        slopes, precisions = self._slopes(np.append(others, suspects), j, len(others))
+        theirs, own = np.split(slopes, [len(others)])
+        weights, precision = np.split(precisions, [len(others)])
+        informed = weights[weights > 1e-200]
+        weights = np.minimum(weights, np.median(informed) if len(informed) else 1e-300)
+        mean = np.average(theirs, weights=weights)
+        # The spread of the coefficient between units is what is clearly more than their errors.
+        excess = weights * ((theirs - mean) ** 2 - 1 / precisions[: len(others)])
+        spread = max(excess.sum() - 2 * excess.std() * np.sqrt(len(excess)), 0.0) / weights.sum()
+        doubt = np.sum((weights * (theirs - mean)) ** 2) / weights.sum() ** 2
+        real = 1 / precision + spread + doubt
+        ignored = 1 / precision + (mean**2 + spread) * usual**2
+        surprise = (own - mean) ** 2 / real
+        odds = surprise - own**2 / ignored + np.log(real / ignored)
+        return (surprise > _REJECTED**2) | (odds > 2 * np.log(_ODDS))
+
+    def repaired(self) -> Moments:
+        """Return the moments with each wild column of a unit held at its usual value.
+
+        A unit whose rows lie far out together is left as it is: that is where it belongs.
+        """
+        moments = self.moments
+        units, places = np.nonzero(self.wild)
+        gaps = moments.mean[units, self.columns[places]] - self._centre[places]
+        few = gaps**2 * moments.weight[units] <= moments.cross[units, self._pairs[places, places]]
+        if not few.any():
+            return moments
+        units, places = units[few], places[few]
+        mean, cross = moments.mean.copy(), moments.cross.copy()
+        mean[units, self.columns[places]] = self._centre[places]
+        cross[units[:, None], self._pairs[places]] = 0.0
+        return replace(moments, mean=mean, cross=cross)
+
+    def reach(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return (M, c) the lowest and highest values that a row of each unit can have."""
+        moments = self.moments
+        squares = moments.cross[:, np.diag(self._pairs)] * (moments.count / moments.weight)[:, None]
+        mean, reach = moments.mean[:, self.columns], np.sqrt(squares)
+        return mean - reach, mean + reach
