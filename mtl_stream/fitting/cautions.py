@@ -62,6 +62,7 @@ def about_contrasts(evidence: Evidence, solution: Solution) -> list[str]:
     """Notice a global term whose effect within units is not that between them.
 
     This is the score test of one more column, which is the term as it varies between units.
+    That column also holds what the term shares with z within units, which understates the gap.
     """
     population, forms, basis = solution.population, evidence.forms, evidence.basis
     if not forms.p or not 0 <= basis.intercept < forms.q:
@@ -92,9 +93,9 @@ def about_contrasts(evidence: Evidence, solution: Solution) -> list[str]:
     chance = 2 * stdtr(df, -statistic) * seen.sum()
     large = np.abs(gap) > _LEAST_GAP * np.maximum(np.abs(inside), np.abs(inside + gap))
     return [
-        f"The effect of {name} is {inside[j]:.3g} within units and {inside[j] + gap[j]:.3g} "
-        "between them, and its estimate blends the two. To part them, add each unit's mean of "
-        f"{name} to the data, and write it as a further term."
+        f"The effect of {name} is {inside[j]:.3g} within units and clearly "
+        f"{'higher' if gap[j] > 0 else 'lower'} between them, and its estimate blends the two. To "
+        f"part them, add each unit's mean of {name} to the data, and write it as a further term."
         for j, name in enumerate(evidence.terms[forms.q :])
         if seen[j] and large[j] and chance[j] < _CHANCE
     ]

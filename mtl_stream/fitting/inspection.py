@@ -16,6 +16,7 @@ from mtl_stream.summaries.census import Census, some
 
 _WILD_TRUST = 0.01  # a unit whose noise leaves it less than this has a wild response
 _WILD_SHARE, _FEWEST_WILD = 0.1, 2  # more rows than both are the unit's nature, and not wild
+_FEW_UNITS = 0.02  # a larger share of units that lie far out is a subgroup
 
 
 class Inspection:
@@ -28,6 +29,14 @@ class Inspection:
             self.evidence, 1.0 * extremes.ordinary, always=always
         )
         noise = self._law.of(self._squares, self.evidence.within_dof)
+        # A unit with no row to spare fits any response, so that is judged by its size alone.
+        far = extremes.far_responses() * (noise.trust == 1)
+        if np.count_nonzero(far) <= max(_FEW_UNITS * len(far), 1):
+            far *= self.evidence.within_dof == 0
+            noise = noise._replace(
+                ratio=np.where(far > 0, far**2, noise.ratio),
+                trust=np.where(far > 0, LEAST_TRUST / np.maximum(far, 1), noise.trust),
+            )
         features = extremes.wild.any(axis=1)
         self._noise = noise._replace(trust=np.where(features, LEAST_TRUST, noise.trust))
         self.wild = extremes.wild.copy()  # (M, c)
@@ -45,7 +54,8 @@ class Inspection:
         )
         trusted = evidence.reweigh(noise.ratio * noise.trust)
         weighing = Weighing(law, noise, trusted, float((marginal - known) @ ~outside))
-        return evidence, self._sigma2 / self.evidence.basis.y_scale**2, weighing
+        sigma2 = self._sigma2 / self.evidence.basis.y_scale**2 if self._squares.any() else None
+        return evidence, sigma2, weighing
 
     def caution(self, units: pd.Index, columns: np.ndarray, outcome: str) -> list[str]:
         """Name the units that `columns` (M, c) marks, with what was done."""

@@ -13,8 +13,11 @@ from mtl_stream.mixed.noise import fence
 from mtl_stream.summaries.moments import Moments, packed, pair_places
 
 _LEAST_SUSPECT = 4.0  # a suspect is only tested, so it takes little to be one
+_LEAST_FAR = 1000.0  # a response that no residual can test takes much more
 _REJECTED = 5.0  # standard deviations from the others' coefficient
 _ODDS = 20.0  # by which a coefficient of zero must beat the others'
+_TAIL_DF = 4.0  # Student's, for a wild row's response, which can be large by chance, as counts are
+_TOGETHER = 1.5  # far rows for each usual one. Just over 1, so that one of two is no toss-up
 _WITNESSES = 2000  # ordinary units that show how a coefficient is spread
 
 
@@ -35,6 +38,7 @@ class Extremes:
         squares = within + (moments.mean.take(self.columns, axis=1) - self._centre) ** 2
         limits = np.array([fence(column, least) for column in squares.T])
         self.suspect = squares > limits  # (M, c)
+        self._squares = squares
         self.ordinary = ~self.suspect.any(axis=1)
         self.wild = np.zeros_like(self.suspect)  # (M, c) of the features alone
         if self.suspect[:, :-1].any() and self.ordinary.sum() > 2:
@@ -65,6 +69,11 @@ class Extremes:
         left = np.maximum(left - product**2 / np.maximum(squares, 1e-300), 0)
         noise = left / np.maximum(own.count - 2, 1)
         noise = np.maximum(noise, noise[:n_ordinary].mean() + 1e-300)
+        # Two rows fit their own coefficient exactly, and show noise only about the shared one.
+        # That may be spread instead, so it is counted as noise for the suspects alone.
+        shared = (product + self._coefficients[j] * squares) ** 2 / np.maximum(squares, 1e-300)
+        usual = np.mean((shared * (own.count == 2))[:n_ordinary])
+        noise[n_ordinary:] = np.maximum(noise[n_ordinary:], usual)
         gaps = own.mean[:, self.columns] - self._centre
         level = gaps @ rest - np.median(gaps[:n_ordinary] @ rest)
         levels = np.mean(level[:n_ordinary] ** 2) + noise / own.weight
@@ -88,8 +97,22 @@ class Extremes:
         real = 1 / precision + spread + doubt
         ignored = 1 / precision + (mean**2 + spread) * usual**2
         surprise = (own - mean) ** 2 / real
-        odds = surprise - own**2 / ignored + np.log(real / ignored)
+        misfit = (_TAIL_DF + 1) * np.log1p(own**2 / ignored / _TAIL_DF)
+        odds = surprise - misfit + np.log(real / ignored)
         return (surprise > _REJECTED**2) | (odds > 2 * np.log(_ODDS))
+
+    def far_responses(self) -> np.ndarray:
+        """Return (M,) how far out each response is, in median mean squares, or 0 if it is not."""
+        squares = self._squares[:, -1]
+        units = np.flatnonzero(squares > fence(squares, _LEAST_FAR))
+        found = np.zeros(len(squares))
+        if len(units):
+            usual = [np.median(each[each > 0]) if each.any() else 1.0 for each in self._squares.T]
+            # A feature that is far out too may explain it.
+            sizes = self._squares[units] / usual
+            explained = _LEAST_FAR * sizes[:, :-1].max(axis=1, initial=1.0)
+            found[units] = sizes[:, -1] * (sizes[:, -1] > explained)
+        return found
 
     def repaired(self) -> Moments:
         """Return the moments with each wild column of a unit held at its usual value.
@@ -99,7 +122,8 @@ class Extremes:
         moments = self.moments
         units, places = np.nonzero(self.wild)
         gaps = moments.mean[units, self.columns[places]] - self._centre[places]
-        few = gaps**2 * moments.weight[units] <= moments.cross[units, self._pairs[places, places]]
+        within = moments.cross[units, self._pairs[places, places]]
+        few = gaps**2 * moments.weight[units] <= _TOGETHER * within
         if not few.any():
             return moments
         units, places = units[few], places[few]

@@ -1,0 +1,58 @@
+"""Findings about formulas that mislead, and none about those that are right."""
+
+import re
+
+import numpy as np
+import pytest
+
+import mtl_stream as mtl
+from tests.support.panels import FORMULA, simulate
+
+
+def found(fit, words):
+    return [note for note in fit.findings if words in note]
+
+
+def test_levels_that_differ_under_a_bar_without_intercept():
+    rows = simulate(0).data
+    summaries = mtl.summarize(rows.assign(z=rows.z + 5), FORMULA)
+    fit = mtl.fuse(summaries, formula="y ~ x1 + x2 + (0 + z | unit)", n_subgroups=1)
+    (note,) = found(fit, "differ in level")
+    assert note.endswith(f"Write {FORMULA}")
+    assert not found(mtl.fuse(summaries, n_subgroups=1), "differ in level")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_equal_levels_need_no_intercept_in_the_bar(seed):
+    sample = simulate(seed, unequal=0.4)
+    rows = sample.data.assign(y=sample.data.y - sample.theta[sample.data.unit, 0] + 3)
+    fit = mtl.fit(rows, "y ~ x1 + x2 + (0 + z | unit)", n_subgroups=1)
+    assert not found(fit, "differ in level")
+
+
+def with_means(seed, between, **options):
+    """Return rows in which x1 has the effect 0.5 within units, and `between` between them."""
+    rows = simulate(seed, n_units=200, **options).data
+    shift = np.random.default_rng(seed + 100).normal(size=200)[rows.unit]
+    rows = rows.assign(x1=rows.x1 + shift, y=rows.y + 0.5 * shift)
+    mean = rows.groupby("unit").x1.transform("mean")
+    return rows.assign(mean_x1=mean, y=rows.y + (between - 0.5) * mean)
+
+
+def test_an_effect_that_differs_within_and_between_units():
+    rows = with_means(0, between=-1.0)
+    (note,) = found(mtl.fit(rows, FORMULA, n_subgroups=1), "within units")
+    told = re.match(r"The effect of x1 is (\S+) within units and clearly lower between", note)
+    assert float(told[1]) == pytest.approx(0.5, abs=0.05)
+    assert "each unit's mean of x1" in note
+
+    parted = mtl.fit(rows, "y ~ x1 + x2 + mean_x1 + (1 + z | unit)", n_subgroups=1)
+    assert not found(parted, "within units")
+    np.testing.assert_allclose(parted.beta[["x1", "mean_x1"]], [0.5, -1.5], atol=0.1)
+
+
+@pytest.mark.parametrize("options", [{}, {"ar": 0.9}, {"unequal": 0.7}], ids=str)
+def test_a_right_formula_gets_no_caution(options):
+    for seed in range(4):
+        fit = mtl.fit(with_means(seed, between=0.5, **options), FORMULA, n_subgroups=1)
+        assert not found(fit, "within units") + found(fit, "differ in level") + found(fit, "wild")
