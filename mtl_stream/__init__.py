@@ -3,7 +3,8 @@
 The examples in the docstrings start from these names:
 
 >>> import mtl_stream as mtl
->>> rows = mtl.datasets.simulate(n_units=30, rows_per_unit=40, n_subgroups=2, p=1, q=1).data
+>>> sizes = {"n_units": 30, "rows_per_unit": 40, "n_subgroups": 2, "p": 1, "q": 1}
+>>> rows = mtl.datasets.simulate(**sizes, psi=0.05).data
 >>> formula = "y ~ x1 + (0 + z1 | unit)"
 >>> fit = mtl.fit(rows, formula)
 """

@@ -1,6 +1,6 @@
 """The public functions, and the `Fit` that they return."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -154,6 +154,7 @@ def fit(
     psi: Any = None,
     sigma2: float | None = None,
     noise: str = "auto",
+    group_on: str | Sequence[str] | None = None,
     holdout: Summaries | None = None,
     checkpoint: PathLike | None = None,
     cache: PathLike | None = None,
@@ -231,6 +232,7 @@ def fuse(
     psi: Any = None,
     sigma2: float | None = None,
     noise: str = "auto",
+    group_on: str | Sequence[str] | None = None,
     holdout: Summaries | None = None,
 ) -> Fit:
     """Find the subgroups and estimate the model, from summaries alone. Return a `Fit`.
@@ -247,7 +249,8 @@ def fuse(
         "refined" settles the fusion path's groupings under a mixture, and gives membership
         probabilities. "paper" is the published procedure, over all pairs of units.
     n_subgroups, lam
-        Either fixes the number of subgroups: directly, or as fusion at this lambda leaves it.
+        Either fixes the number of subgroups: directly, or as fusion at this lambda leaves it. They
+        are then tiers as asked for, whether or not valleys part them.
     max_subgroups, min_subgroup_size
         Bounds on the search. The refined method looks for up to 40 subgroups unless told.
     labels
@@ -258,8 +261,11 @@ def fuse(
     noise
         "unit" gives each unit a noise variance of its own, and "auto" does where they differ. Both
         resist wild values. "common" is one variance for all, as in lme4, with every value trusted.
+    group_on
+        The heterogeneous terms that define the subgroups. The others still vary by unit, and have
+        no say.
     holdout
-        Summaries of other rows. The number of subgroups is then one that predicts them best.
+        Summaries of other rows. The number of components is then one that predicts them best.
 
     >>> fuse(mtl.summarize(rows, formula), n_subgroups=1).sizes.tolist()
     [30]

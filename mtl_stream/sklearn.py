@@ -1,5 +1,6 @@
 """A scikit-learn regressor."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, Self
 
@@ -51,6 +52,7 @@ class MutualTransferRegressor(_base.RegressorMixin, _base.BaseEstimator):  # typ
         max_subgroups: int | None = None,
         min_subgroup_size: int = 1,
         noise: str = "auto",
+        group_on: str | Sequence[str] | None = None,
         threads: int | None = None,
     ) -> None:
         self.formula = formula
@@ -61,6 +63,7 @@ class MutualTransferRegressor(_base.RegressorMixin, _base.BaseEstimator):  # typ
         self.max_subgroups = max_subgroups
         self.min_subgroup_size = min_subgroup_size
         self.noise = noise
+        self.group_on = group_on
         self.threads = threads
 
     def __sklearn_tags__(self) -> Any:

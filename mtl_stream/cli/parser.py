@@ -76,6 +76,7 @@ def _add_fusing(parser: argparse.ArgumentParser) -> Any:
     add("--psi", type=_covariance, help="a known variance, or a JSON matrix, of the random effects")
     add("--sigma2", type=float, help="a known variance of the noise")
     add("--noise", choices=["auto", "unit", "common"], help="whose variance; default: auto")
+    add("--group-on", action="append", metavar="TERM", help="a term that defines the subgroups")
     return add
 
 

@@ -1,7 +1,7 @@
 """Fit a model from summaries and from all rows, and compare cost and answers."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,6 +52,7 @@ def compare(
     psi: Any = None,
     sigma2: float | None = None,
     noise: str = "auto",
+    group_on: str | Sequence[str] | None = None,
     storage_options: StorageOptions = None,
     read_options: Mapping[str, str] | None = None,
     absent_chunks: str = "error",

@@ -8,8 +8,8 @@ import pandas as pd
 from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import ModelError
-from mtl_stream.fitting.estimate import Grouping
 from mtl_stream.fitting.given import by_unit
+from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions, check_size, require_for_fit
 from mtl_stream.fitting.supplier import Supplier, warn_unconverged
 from mtl_stream.fusion.admm import pair_bytes
@@ -34,11 +34,12 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         what = f"method='paper' keeps every pair of the {len(units):,} units, which"
         require_memory(pair_bytes(len(units), q), what, "Use method='refined', which does not.")
 
+    grouping = options.grouping(design)
     evidence, known = supplier.prepare(options)
     units = supplier.sample.units
     if searches:
         with supplier.stages.measure("fusion"):
-            found = _find_candidates(evidence, known, options)
+            found = _find_candidates(evidence, known, options, grouping)
         found = supplier.rescore(found)
     else:
         given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
@@ -49,21 +50,27 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
     sizes = sorted(found.groupings)
     scores = np.array([found.criterion[size] for size in sizes])
     chosen = int(scores.argmin())
+    purpose = (
+        Purpose(asked=True)
+        if options.fixes_the_number
+        else Purpose(options.max_subgroups or len(units))
+    )
     if options.holdout is not None:
         others = gather_evidence(options.holdout.moments(supplier.sample.design), evidence.basis)
         places = find_units(units, options.holdout.units)
-        solutions = (supplier.settle(found.groupings[size])[0] for size in sizes)
+        solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
         deviances = np.array([-2 * held_out(each, places, others)[0] for each in solutions])
         chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
         scores = deviances.sum(axis=1)
-    solution, unconverged = supplier.settle(found.groupings[sizes[chosen]])
+    solution, unconverged = supplier.settle(found.groupings[sizes[chosen]], purpose)
     warn_unconverged(unconverged := found.unconverged.get(sizes[chosen], unconverged))
     return Model(
         **vars(supplier.sample),
         solution=replace(solution, converged=not unconverged),
         method=options.method if options.labels is None else "labels",
         penalty=options.penalty.lower(),
-        chosen_by=options.chosen_by(sizes[chosen]),
+        chosen_by=options.chosen_by(len(solution.population.alpha)),
+        group_on=() if grouping.all() else tuple(np.array(design.heterogeneous)[grouping].tolist()),
         fusion_path=found.path,
         candidates=np.array(sizes),
         criterion=scores - scores[chosen],
@@ -72,15 +79,17 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
     )
 
 
-def _find_candidates(evidence: Evidence, known: Known, options: FitOptions) -> Candidates[Grouping]:
-    """Return the best grouping for each number of subgroups that the options allow."""
+def _find_candidates(
+    evidence: Evidence, known: Known, options: FitOptions, grouping: np.ndarray
+) -> Candidates[Grouping]:
+    """Return the best grouping for each number of components that the options allow."""
     forms, penalty = evidence.forms, PENALTIES[options.penalty.lower()]
     limits = options.limits(forms.n_units)
     found: Candidates[Grouping]
     if options.method == "paper":
         found = fuse_all_pairs(forms, evidence.basis, known, penalty, limits, options.lam)
     else:
-        found = refine(forms, known, penalty, limits, options.lam)
+        found = refine(evidence, known, penalty, limits, options.lam, grouping)
     if not found.groupings:
         asked = ", ".join(
             f"{name}={value!s}"

@@ -3,22 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from mtl_stream.mixed.effects import unit_effects
+from mtl_stream.fitting.members import Members
+from mtl_stream.mixed.basis import square_root
+from mtl_stream.mixed.effects import own_spread, unit_effects
 from mtl_stream.mixed.evidence import Evidence
+from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import indicator, solve_gls
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.reml import Known, fit_mixed
 from mtl_stream.mixed.sandwich import Errors, Sandwich
-from mtl_stream.mixture.likelihood import Mixture, posterior
+from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.uncertainty import label_covariance
-from mtl_stream.model.solution import Population, Solution, Units
+from mtl_stream.model.solution import Components, Population, Solution, Units
 
-# Each unit's subgroup: (M,) certain labels from 0 to S - 1, or a mixture that gives probabilities.
-Grouping: TypeAlias = np.ndarray | Mixture
+_ROUGH = 0.01  # the tolerance, in the deviance, of a fit that only predictions use
 
 
 class Weighing(NamedTuple):
@@ -37,79 +39,112 @@ class Estimate(NamedTuple):
     def finished(self) -> Solution:
         population = self.solution.population
         clustered, errors = self.sandwich().errors(population.sigma2, population.model)
-        return replace(
-            self.solution, population=replace(population, errors=errors, clustered=clustered)
-        )
+        return self.solution.with_errors(errors=errors, clustered=clustered)
 
 
 def estimate(
-    evidence: Evidence, known: Known, grouping: Grouping, weighing: Weighing | None
+    evidence: Evidence,
+    known: Known,
+    weighing: Weighing | None,
+    members: Members,
 ) -> Estimate:
-    """Fit the mixed model given each unit's membership. Subgroup 0 is the largest.
+    """Fit the mixed model given each unit's membership.
 
     Where membership is certain this is the oracle estimator, whatever found the subgroups.
     """
-    forms, mixture = evidence.forms, grouping if isinstance(grouping, Mixture) else None
-    if not isinstance(grouping, Mixture):
-        labels = np.argsort(_by_size(grouping, grouping.max() + 1))[grouping]
-        membership, start = indicator(labels, labels.max() + 1), None
-    else:
-        found = posterior(forms, grouping)
-        order = _by_size(found.membership.argmax(axis=0), grouping.n_subgroups)
-        mixture = replace(grouping, alpha=grouping.alpha[order], share=grouping.share[order])
-        found = replace(found, membership=found.membership[order])
-        membership, labels = found.membership, found.membership.argmax(axis=0)
-        start = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
-
-    fitted = fit_mixed(forms, membership, known, start=start)
-    gls, sizes = fitted.gls, membership.sum(axis=1)
+    forms, mixture, membership = evidence.forms, members.mixture, members.membership
     common = Weighing(Noise(), UnitNoise.common(forms.n_units), evidence, 0.0)
     law, noise, trusted, gain = weighing or common
+    inliers, trusted = evidence.without(members.outliers).forms, trusted.without(members.outliers)
+    start = None
+    if members.is_plain and mixture is not None:
+        start = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
+    fitted = fit_mixed(inliers, membership, known, start=start)
     if weighing:
         # Weights of 1 / variance would bias alpha wherever noise follows a unit's level.
-        gls = solve_gls(trusted.forms.weigh(fitted.factor), membership)
+        fitted = replace(fitted, gls=solve_gls(trusted.forms.weigh(fitted.factor), membership))
+    gls, share = fitted.gls, membership.sum(axis=1) / forms.n_units
+    plain = Mixture(gls.alpha, gls.beta, share, fitted.factor, float(fitted.sigma2))
+
     covariance = fitted.sigma2 * gls.covariance()
     loglik = fitted.loglik(evidence.basis, forms.n_rows, evidence.log_weight)
-    if mixture is not None:
-        covariance += label_covariance(forms, known, mixture, found)
-        loglik = forms.n_rows * np.log(evidence.basis.y_scale / np.sqrt(2 * np.pi))
-        loglik += (evidence.log_weight - found.deviance) / 2
+    if members.found is not None:
+        found = replace(members.found, membership=membership)
+        covariance += label_covariance(
+            inliers, known, mixture if mixture and members.is_plain else plain, found
+        )
+        if members.is_described:
+            loglik = forms.n_rows * np.log(evidence.basis.y_scale / np.sqrt(2 * np.pi))
+            loglik += (evidence.log_weight - found.deviance) / 2
 
+    errors = Errors(covariance, _degrees_of_freedom(trusted, known, len(share)))
     effects = unit_effects(forms, membership, gls.alpha, gls.beta, fitted.factor)
-    errors = Errors(covariance, _degrees_of_freedom(trusted, known, len(sizes)))
     population = Population(
         alpha=gls.alpha,
         beta=gls.beta,
-        share=sizes / forms.n_units,
+        share=share,
         factor=fitted.factor,
-        sigma2=float(fitted.sigma2),
+        sigma2=plain.sigma2,
         errors=errors,
         model=errors,
         clustered=errors,
         noise=law,
         blind=gls.blind,
         precision=effects.precision.mean(axis=2) / fitted.sigma2,
+        spreads=own_spread(inliers, fitted, members.labels),
+        boundaries=members.boundaries,
     )
-    plain = Mixture(gls.alpha, gls.beta, population.share, fitted.factor, population.sigma2)
+    excess, shared = noise.ratio * noise.trust, np.einsum("maa->m", effects.borrowed) / forms.q
+    spread = np.array([1 + shared * (excess - 1), excess])
+
+    components = Components.of(population)
+    if members.is_joined:
+        components = _fit_components(inliers, known, members, population)
+        factor = square_root(components.psi / population.sigma2)
+        effects = unit_effects(forms, members.within, components.alpha, gls.beta, factor)
+    units = Units.of(forms, gls.beta, effects, membership, members.within, noise)
     solution = Solution(
         basis=evidence.basis,
         population=population,
+        components=components,
         mixture=mixture or plain,
-        units=Units.of(forms, population, effects, labels, membership if mixture else None, noise),
+        units=replace(
+            _unshrunk(units, forms, population, members.outliers),
+            labels=members.labels,
+            probabilities=None if members.found is None else membership.T,
+        ),
         loglik=float(loglik + gain),
         singular=fitted.singular,
         converged=fitted.converged,
     )
-    excess, shared = noise.ratio * noise.trust, np.einsum("maa->m", effects.borrowed) / forms.q
-    spread = np.array([1 + shared * (excess - 1), excess])
     return Estimate(solution, partial(Sandwich, trusted, fitted.factor, gls, membership, spread))
 
 
-def _by_size(labels: np.ndarray, n_subgroups: int) -> np.ndarray:
-    """Return the subgroups from largest to smallest; of two equals, the one met first."""
-    first = np.full(n_subgroups, len(labels))
-    first[labels[::-1]] = np.arange(len(labels))[::-1]
-    return np.lexsort((first, -np.bincount(labels, minlength=n_subgroups)))
+def _fit_components(
+    forms: Forms, known: Known, members: Members, population: Population
+) -> Components:
+    """Return the components at the subgroups' beta, so that one beta serves every level."""
+    mixture = members.mixture
+    start = mixture.factor if mixture is not None and not mixture.view.size else None
+    fitted = fit_mixed(forms, members.within, known, start=start, tolerance=_ROUGH)
+    return Components(
+        fitted.gls.slopes @ np.append(-population.beta, 1.0),
+        members.within.mean(axis=1),
+        fitted.psi,
+        fitted.sigma2 * fitted.gls.inverse,
+        members.subgroup,
+    )
+
+
+def _unshrunk(units: Units, forms: Forms, population: Population, outliers: np.ndarray) -> Units:
+    """Let outliers keep their own coefficients, wherever their rows tell them."""
+    if not outliers.any():
+        return units
+    theta, own = units.theta.copy(), forms.take(np.flatnonzero(outliers))
+    wide = 1e3 * square_root(np.linalg.pinv(population.precision * population.sigma2))
+    membership = indicator(units.labels[outliers], len(population.alpha))
+    theta[outliers] = unit_effects(own, membership, population.alpha, population.beta, wide).theta
+    return replace(units, theta=theta, outlying=outliers, information=units.information * ~outliers)
 
 
 def _degrees_of_freedom(evidence: Evidence, known: Known, n_subgroups: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The user's choices for a fit, checked once before any row is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError, MtlError
 from mtl_stream.fitting.given import check_mapping, check_psi
+from mtl_stream.formula.design import Design
 from mtl_stream.fusion.candidates import Limits
 from mtl_stream.fusion.penalties import PENALTIES
 from mtl_stream.memory import require_memory
@@ -35,6 +37,7 @@ class FitOptions:
     psi: Any = None
     sigma2: float | None = None
     noise: str = "auto"
+    group_on: str | Sequence[str] | None = None
     holdout: Summaries | None = None
 
     def __post_init__(self) -> None:
@@ -57,6 +60,11 @@ class FitOptions:
             raise ModelError(
                 "method='paper' and sigma2 take one variance for all. Leave out noise."
             )
+        if self.group_on is not None:
+            if not isinstance(self.group_on, Sequence) or not self.group_on:
+                raise ModelError("group_on is a heterogeneous term, or a list of some.")
+            if self.method == "paper" or self.labels is not None:
+                raise ModelError("method='paper' and labels do not take group_on. Leave it out.")
         if self.psi is not None:
             check_psi(self.psi)
         if not isinstance(self.holdout, Summaries | None):
@@ -90,9 +98,28 @@ class FitOptions:
         """Whether to look for wild values, and for noise that differs between units."""
         return self.noise != "common" and self.method != "paper" and self.sigma2 is None
 
+    @property
+    def fixes_the_number(self) -> bool:
+        return bool(self.n_subgroups) or self.lam is not None or self.labels is not None
+
+    def grouping(self, design: Design) -> np.ndarray:
+        """Return (q,) whether each heterogeneous column has a say in the subgroups."""
+        columns = design.heterogeneous
+        terms = [":".join(node.name for node, _ in each.parts) or "1" for each in design.features]
+        spelt = np.array([columns, terms[: len(columns)]], object)
+        chosen = np.full(len(columns), self.group_on is None)
+        for name in [self.group_on] if isinstance(self.group_on, str) else self.group_on or ():
+            found = np.vectorize(lambda text: text.replace(" ", ""))(spelt) == str(name).replace(
+                " ", ""
+            )
+            if not found.any():
+                check_choice("heterogeneous term", name, columns)
+            chosen |= found.any(axis=0)
+        return chosen
+
     def chosen_by(self, n_subgroups: int) -> str:
         """Say what set the number of subgroups that a search ended with."""
-        if self.n_subgroups or self.lam is not None or self.labels is not None:
+        if self.fixes_the_number:
             return "user"
         most = self.max_subgroups or (DEFAULT_MOST if self.method == "refined" else None)
         return "limit" if n_subgroups == most else "holdout" if self.holdout else "criterion"
@@ -105,6 +132,8 @@ class FitOptions:
             )
         unlimited = self.method == "paper" or self.lam is not None
         most = self.n_subgroups or self.max_subgroups or (n_units if unlimited else DEFAULT_MOST)
+        if most > 1 and not (unlimited or self.n_subgroups):
+            most = max(most, DEFAULT_MOST)  # a subgroup may need several components
         most = min(most, n_units // self.min_subgroup_size)
         return Limits(int(self.n_subgroups or 1), int(most), int(self.min_subgroup_size))
 

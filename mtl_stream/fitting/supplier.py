@@ -10,9 +10,10 @@ import numpy as np
 
 from mtl_stream.errors import ConvergenceWarning, LimitError, ModelError
 from mtl_stream.fitting.cautions import about_contrasts, about_levels
-from mtl_stream.fitting.estimate import Estimate, Grouping, Weighing, estimate
+from mtl_stream.fitting.estimate import Estimate, Weighing, estimate
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
+from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.wild import Extremes
 from mtl_stream.formula.design import Design
@@ -42,7 +43,11 @@ class Settled(NamedTuple):
 
 
 def settle(
-    evidence: Evidence, known: Known, weighing: Weighing | None, grouping: Grouping
+    evidence: Evidence,
+    known: Known,
+    weighing: Weighing | None,
+    grouping: Grouping,
+    purpose: Purpose,
 ) -> Settled:
     """Estimate the model for one grouping."""
     forms, unconverged = evidence.forms, ""
@@ -52,18 +57,18 @@ def settle(
                 f"{grouping.max() + 1:,} subgroups of {forms.q} coefficients are past the limit "
                 f"of {MAX_COEFFICIENTS:,} coefficients. Use fewer subgroups."
             )
-    elif grouping.n_subgroups == 1:
+    elif grouping.n_subgroups == 1 and not purpose.most:
         grouping = np.zeros(forms.n_units, int)
-    else:
+    elif grouping.n_subgroups > 1:
         require_memory(
             40 * grouping.n_subgroups * forms.n_units,
             "Each unit's membership",
-            "Lower max_subgroups.",
+            "Give n_subgroups, or use fewer units.",
         )
         grouping, converged = polish(forms, known, grouping)
         unconverged = "" if converged else "The mixture of subgroups"
     try:
-        found = estimate(evidence, known, grouping, weighing)
+        found = estimate(evidence, known, weighing, Members.of(forms, grouping, purpose))
     except ConfoundedError as error:
         raise ModelError(
             f"{evidence.terms[forms.q + error.args[0]]!r} does not vary within the subgroups, so "
@@ -137,14 +142,13 @@ class Supplier(ABC):
         """Correct the criteria for what the evidence misses of the rows."""
         return found
 
-    def settle(self, grouping: Grouping) -> tuple[Solution, str]:
+    def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         """Return the solution for a grouping, and the iteration that did not converge, if any."""
         with self.stages.measure("variance components"):
-            _, found, unconverged = settle(*self._prepared, grouping)
+            _, found, unconverged = settle(*self._prepared, grouping, purpose)
             solution = found.finished()
         if self.sample.estimates:  # their covariances are known, so the model's errors hold
-            population = replace(solution.population, errors=solution.population.model)
-            solution = replace(solution, population=population)
+            solution = solution.with_errors(errors=solution.population.model)
         return solution, unconverged
 
     def cautions(self, solution: Solution) -> list[str]:

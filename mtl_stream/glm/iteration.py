@@ -89,15 +89,17 @@ class Iteration:
     def aim(self, solution: Solution, *, firth: bool = True) -> float:
         """Prepare to linearise about `solution`; return how far that moves the units' eta."""
         population, units = solution.population, solution.units
-        membership = units.membership(len(population.alpha))
-        covariance = population.theta_covariance(membership, units.borrowed, exact_alpha=True)
+        membership = units.within(len(solution.components.alpha))
+        covariance = solution.components.theta_covariance(
+            membership, units.borrowed, exact_alpha=True
+        )
         belief = Belief.of(solution.basis, units.theta, population.beta, covariance)
 
         # Half an event for each coefficient of a subgroup, as in Firth's correction, shared among
         # the units that lean on it. It keeps a subgroup with one outcome only finite.
         portion = membership.T @ (1 / (membership.sum(axis=1) + 1))
         pseudo = np.einsum("maa->m", units.borrowed) * portion / self.moments.count
-        pseudo *= firth and len(population.alpha) > 1
+        pseudo *= firth and membership.shape[0] > 1
         self._next = _Aim(belief, np.zeros(len(pseudo)), pseudo)
         if self._last is None:
             return np.inf
@@ -144,9 +146,9 @@ class Iteration:
         assert self._next is not None
         aim, evidence, earlier = self._next, self.evidence, self._summaries
         self._slack += 2
-        probes = (
-            [Probe(evidence.forms, evidence.basis, mixture, all_units=False)] if mixture else []
-        )
+        probes = []
+        if mixture and not mixture.view.size:  # a view says nothing of the free terms
+            probes = [Probe(evidence.forms, evidence.basis, mixture, all_units=False)]
         adjustments = np.column_stack([aim.shift, aim.pseudo, dispersion[self.family]])
         summaries, logliks = self.passes.linearise(
             aim.belief, adjustments, self._slack, [probe.alternatives for probe in probes]
@@ -172,7 +174,9 @@ class Iteration:
     def loglik(self, solution: Solution) -> float:
         """Return the log-likelihood of the mixture, or of the rows given certain labels."""
         forms, mixture = self.evidence.forms, solution.mixture
-        if solution.units.probabilities is not None:
+        if mixture.view.size:
+            mixture = solution.population.as_mixture()
+        elif solution.units.probabilities is not None:
             return self.logliks([mixture], replace(forms, excess=np.empty((0, 0))))[0]
         others = np.arange(mixture.n_subgroups)[:, None] != solution.units.labels
         certain = replace(mixture, share=np.ones(mixture.n_subgroups))

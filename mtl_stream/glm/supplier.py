@@ -11,9 +11,9 @@ import pandas as pd
 from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import ModelError
 from mtl_stream.families import BINOMIAL, FAMILIES, GAUSSIAN
-from mtl_stream.fitting.estimate import Grouping
 from mtl_stream.fitting.given import by_unit, known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
+from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Settled, Supplier, settle, warn_unconverged
 from mtl_stream.fitting.wild import Extremes
@@ -160,19 +160,25 @@ class GlmSupplier(Supplier):
                 drop_wild_rows(found, self.sample, self.reread, response=response) or []
             )
 
-    def settle(self, grouping: Grouping) -> tuple[Solution, str]:
-        state, (_, found, unconverged) = self._state, self._iterate(grouping, _SETTLED)
+    def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
+        state, (last, found, unconverged) = self._state, self._iterate(grouping, _SETTLED)
         solution, self._prepared = found.solution, (state.evidence, self._known, None)
         dispersion = self._dispersion(solution)
         overdispersed = np.delete(dispersion, GAUSSIAN).max() > 1
+        # A quasi-likelihood is no likelihood.
+        loglik = np.nan if overdispersed and not self._nominal else state.loglik(solution)
+        if isinstance(grouping, Mixture):
+            with self.stages.measure("variance components"):
+                found = self._settle(
+                    last if isinstance(last, Mixture) else grouping, purpose
+                ).estimate
+            solution = found.solution
         forms, unmodelled = state.evidence.forms, (dispersion / state.dispersion).max()
         if self._psi is None:
             solution = replace(solution, population=for_unknown_psi(forms, solution))
         solution = found._replace(solution=solution).finished()
         if overdispersed and unmodelled > _MODELLED:
             solution = replace(solution, population=for_overdispersion(forms, solution, unmodelled))
-        # A quasi-likelihood is no likelihood.
-        loglik = np.nan if overdispersed and not self._nominal else state.loglik(solution)
         by_name = {_NAMES[code]: float(dispersion[code]) for code in np.unique(state.family)}
         self.sample = replace(self.sample, dispersion=by_name, n_passes=self._passes.rows.count)
         return replace(solution, loglik=float(loglik)), unconverged
@@ -204,7 +210,7 @@ class GlmSupplier(Supplier):
         state, history, last_step = self._state, list[_Estimates](), None
         while True:
             with self.stages.measure("variance components"):
-                grouping, (solution, _), _ = settled = self._settle(grouping)
+                grouping, (solution, _), _ = settled = self._settle(grouping, Purpose())
             mixture = grouping if isinstance(grouping, Mixture) else None
             history.append(now := _Estimates.of(solution, grouping))
             growth = now.errors / history[0].errors
@@ -231,17 +237,17 @@ class GlmSupplier(Supplier):
                 )
             state.advance(mixture, dispersion)
 
-    def _settle(self, grouping: Grouping) -> Settled:
+    def _settle(self, grouping: Grouping, purpose: Purpose) -> Settled:
         """Fit the latest forms."""
         evidence, known = self._state.evidence, self._known
-        grouping, (solution, _), _ = settled = settle(evidence, known, None, grouping)
+        grouping, (solution, _), _ = settled = settle(evidence, known, None, grouping, purpose)
         to_eta = (
             self._state.z_root @ evidence.basis.jacobian[: evidence.forms.q, : evidence.forms.q]
         )
         variances, directions = np.linalg.eigh(to_eta @ solution.population.psi @ to_eta.T)
         if known.root is None and variances[-1] > _WIDEST and BINOMIAL in self._state.family:
             root = np.linalg.solve(to_eta, directions * np.sqrt(np.clip(variances, 0, _WIDEST)))
-            return settle(evidence, replace(known, root=root), None, grouping)._replace(
+            return settle(evidence, replace(known, root=root), None, grouping, purpose)._replace(
                 grouping=grouping
             )
         return settled
@@ -262,7 +268,7 @@ class GlmSupplier(Supplier):
         rivals = [size for size in sorted(found.groupings) if size <= best]
         sizes = sorted({rivals[0], *rivals[-_JUDGED:]})
         mixtures = [each for size in sizes if isinstance(each := found.groupings[size], Mixture)]
-        if len(mixtures) < 2:
+        if len(mixtures) < 2 or mixtures[0].view.size:
             return found
         shifts = {
             mixture.n_subgroups: -2 * loglik - posterior(forms, mixture).deviance

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Membership
+from mtl_stream.mixed.reml import MixedFit
+
+_SPREAD_VALUES = 200_000  # of the units' precisions, from which a subgroup's own Psi is estimated
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,28 @@ def unit_effects(
     kept = np.tensordot(relative, weighted.precision, 1).transpose(2, 0, 1)
     precision = weighted.precision.copy()
     return Effects((means + relative @ scores).T, np.eye(forms.q) - kept, precision)
+
+
+def own_spread(forms: Forms, fitted: MixedFit, labels: np.ndarray) -> np.ndarray:
+    """Return (S, q, q) each subgroup's own Psi: one step of Fisher scoring from the pooled one."""
+    gls, q = fitted.gls, forms.q
+    spreads = np.tile(fitted.psi, (len(gls.alpha), 1, 1))
+    if len(spreads) == 1:
+        return spreads
+    members = np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
+    for subgroup, units in enumerate(members):
+        if len(units := units[:: 1 + len(units) * q**2 // _SPREAD_VALUES]) < 2:
+            continue
+        weighted = forms.take(units).weigh(fitted.factor)
+        g, flat = weighted.scores(gls.alpha[subgroup, :, None], gls.beta), weighted.precision
+        excess = g @ g.T * len(units) / (len(units) - 1) - fitted.sigma2 * flat.sum(axis=2)
+        products = flat.reshape(q * q, -1) @ flat.reshape(q * q, -1).T
+        information = products.reshape(q, q, q, q).transpose(0, 2, 1, 3).reshape(q * q, -1)
+        information += 1e-12 * (np.trace(information) + 1e-200) * np.eye(q * q)
+        step = np.linalg.solve(information, excess.ravel()).reshape(q, q)
+        root = square_root(fitted.psi + (step + step.T) / 2)
+        spreads[subgroup] = root @ root.T
+    return spreads
 
 
 def own_estimates(forms: Forms, beta: np.ndarray) -> np.ndarray:

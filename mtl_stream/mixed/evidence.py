@@ -74,6 +74,14 @@ class Evidence:
         multiply_packed(self.rests, vector, products)
         return products @ self._tail[:, :-1] * self.weight[:, None]
 
+    def without(self, units: np.ndarray) -> "Evidence":
+        """Give the marked `units` (M,) a theta of their own, with no say in alpha or Psi."""
+        if not units.any():
+            return self
+        forms = self.forms
+        n_rows = forms.n_rows - float(forms.rank @ units)
+        return replace(self, forms=replace(forms, rows=forms.rows * ~units, n_rows=n_rows))
+
     def reweigh(self, weight: np.ndarray, *, whiten: bool = False) -> "Evidence":
         """Multiply each unit's sums by `weight` (M,), and with `whiten` choose the basis anew."""
         rows, within = self.forms.rows * np.sqrt(weight), self.pooled_within(weight)

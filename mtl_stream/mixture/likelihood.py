@@ -1,16 +1,16 @@
 """The mixed model with unknown labels: each unit comes from subgroup s with probability pi_s."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import block_diag
 from scipy.special import digamma, gammaln
 
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import MAX_ITERATIONS, Minimum, factor_metric, minimise
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.kernel import sweep
+from mtl_stream.mixture.view import EVERYTHING, look
 
 # Student's degrees of freedom stay between 2.2, where Psi is still finite, and 100.
 _LIGHTEST, _HEAVIEST = 1 / 100, 1 / 2.2
@@ -27,10 +27,15 @@ class Mixture:
     factor: np.ndarray  # (q, q) factor factor' = Psi / sigma2
     sigma2: float
     tail: float = 0.0  # one over Student's degrees of freedom; 0 for normal tails
+    view: np.ndarray = field(default_factory=lambda: EVERYTHING)  # whose coordinates these are
 
     @property
     def n_subgroups(self) -> int:
         return len(self.alpha)
+
+    def sees(self, forms: Forms) -> Forms:
+        """Return the forms in this mixture's view."""
+        return look(forms, self.view, self.alpha.shape[1])
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,6 @@ class Likelihood:
         mixture, forms = self.mixture, self.forms
         q, half = forms.q, mixture.sigma2 / 2
         own = half * np.linalg.inv(self.precision + 0.05 * self.mean_precision)
-        # `block_diag` takes time for each block, so the subgroups' go in as one.
         blocks = [np.einsum("st,sab->satb", np.eye(len(own)), own).reshape(len(own) * q, -1)]
         if forms.p:
             blocks.append(half * np.linalg.inv(forms.weigh(mixture.factor).pooled[:-1, :-1]))
@@ -123,12 +127,16 @@ class Likelihood:
             blocks.append(factor_metric(mixture.factor, self.mean_precision, forms.n_units))
         scalars = [1 / forms.n_rows] * (self.known.sigma2 is None)
         blocks.append(np.diag(scalars + [2 / (q * forms.n_units)] * bool(mixture.tail)))
-        return block_diag(*blocks)
+        metric, start = np.zeros((len(self.gradient),) * 2), 0
+        for block in blocks:  # scipy's `block_diag` takes a tenth of a small fit's time
+            metric[start : start + len(block), start : start + len(block)] = block
+            start += len(block)
+        return metric
 
 
 def posterior(forms: Forms, mixture: Mixture) -> Posterior:
     units = np.empty((mixture.n_subgroups + 2, forms.n_units))
-    deviance = Likelihood(forms, Known(), mixture, units).deviance
+    deviance = Likelihood(mixture.sees(forms), Known(), mixture, units).deviance
     return Posterior(units[:-2], units[-2], units[-1], deviance)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from mtl_stream.fusion.candidates import Candidates, FusionPath, Limits
 from mtl_stream.fusion.penalties import Penalty
+from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import EXACT
 from mtl_stream.mixed.reml import Known, first_guess
@@ -13,19 +14,32 @@ from mtl_stream.mixture import moves
 from mtl_stream.mixture.likelihood import Mixture, maximise
 from mtl_stream.mixture.proposals import NodePath, UnitEstimates, fuse_nodes
 from mtl_stream.mixture.search import FIRST_TAIL, Search
+from mtl_stream.mixture.view import choose_view, known_in, lift, look
 
 # Groupings are proposed from this many units, then judged and improved on all of them.
 _SAMPLE = 1500
 # Subgroups in the first start and, at the least, in the second. Merging finds the answer from
 # above far more surely than splitting does from below.
 _FIRST_START, _SECOND_START = 36, 12
+_REFINEMENTS = 3  # of the density, on all units. They are searched for rare subgroups
 MOST_SUBGROUPS = 100
 
 
 def refine(
-    forms: Forms, known: Known, penalty: Penalty, limits: Limits, lam: float | None
+    evidence: Evidence,
+    known: Known,
+    penalty: Penalty,
+    limits: Limits,
+    lam: float | None,
+    grouping: np.ndarray,
 ) -> Candidates[Mixture]:
-    """Return the best mixture found for each number of subgroups."""
+    """Return the best mixture found for each number of components.
+
+    `grouping` (q,) marks the heterogeneous terms that have a say.
+    """
+    view = choose_view(evidence.forms, evidence.basis, grouping)
+    all_q, q = len(grouping), int(grouping.sum())
+    forms, known = look(evidence.forms, view, q), known_in(known, view, all_q, q)
     change = _unsettled(forms)
     forms = forms.substitute(change)
     sample, size = forms, max(_SAMPLE, 30 * limits.fewest)
@@ -42,25 +56,29 @@ def refine(
             whole.climb(moves.inside(first.found[size].mixture, first.found[size]))
         if chosen not in whole.found:
             whole.descend(first.best.mixture, patience=2)
-        whole.improve()
-        whole.try_other_tails()
+        whole.improve(_REFINEMENTS)
+        if whole.best.mixture.n_subgroups > chosen:  # the new ones may only hold outlying units
+            whole.try_other_tails(1)
 
     scores = {size: first.criterion(fitted) for size, fitted in first.found.items()}
     along_path = [scores.get(step.n_subgroups, np.nan) for step in path.steps]
     allowed = {size: fit for size, fit in whole.found.items() if size >= whole.limits.fewest}
+    beta = _restored(first.found[1].mixture, change, view).beta
+    steps = [replace(step, theta=lift(step.theta, beta, view, all_q)) for step in path.steps]
     return Candidates(
-        {size: _restored(fitted.mixture, change) for size, fitted in allowed.items()},
+        {size: _restored(fitted.mixture, change, view) for size, fitted in allowed.items()},
         {size: whole.criterion(fitted) for size, fitted in allowed.items()},
-        FusionPath.of(path.steps, along_path, *path.steps[0].theta.shape),
+        FusionPath.of(steps, along_path, *steps[0].theta.shape),
     )
 
 
 def polish(forms: Forms, known: Known, mixture: Mixture) -> tuple[Mixture, bool]:
     """Return the exact maximum near a mixture, and whether the climb to it converged."""
-    change = _unsettled(forms)
+    known = known_in(known, mixture.view, forms.q, mixture.alpha.shape[1])
+    change = _unsettled(forms := mixture.sees(forms))
     start = replace(mixture, beta=mixture.beta @ change[:-1, :-1])
     found = maximise(forms.substitute(change), known, start, tolerance=EXACT * forms.n_units)
-    return _restored(found.point.mixture, change), found.converged
+    return _restored(found.point.mixture, change, mixture.view), found.converged
 
 
 def _propose(search: Search, penalty: Penalty, lam: float | None) -> NodePath:
@@ -107,6 +125,6 @@ def _unsettled(forms: Forms) -> np.ndarray:
     return np.block([[free, -held[:, None]], [np.zeros((1, free.shape[1])), np.ones((1, 1))]])
 
 
-def _restored(mixture: Mixture, change: np.ndarray) -> Mixture:
+def _restored(mixture: Mixture, change: np.ndarray, view: np.ndarray) -> Mixture:
     """Return a mixture that was fitted after `change` with the whole of its beta."""
-    return replace(mixture, beta=change[:-1] @ np.append(mixture.beta, -1))
+    return replace(mixture, beta=change[:-1] @ np.append(mixture.beta, -1), view=view)

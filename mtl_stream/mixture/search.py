@@ -16,7 +16,7 @@ FIRST_TAIL = 1 / 5
 
 
 class Search:
-    """The best mixture found so far on some units, for each number of subgroups."""
+    """The best mixture found so far on some units, for each number of components."""
 
     def __init__(self, forms: Forms, known: Known, limits: Limits) -> None:
         self.forms, self.known, self.limits = forms, known, limits
@@ -87,9 +87,13 @@ class Search:
         starts = [moves.merge(each, tries=3, must=small) for each in (fitted, heavy)]
         return min(starts, key=lambda start: Likelihood(self.forms, self.known, start).deviance)
 
-    def improve(self) -> None:
-        """Add or remove one subgroup at a time, for as long as the criterion falls."""
-        while True:
+    def improve(self, patience: float = np.inf) -> None:
+        """Add or remove one component at a time, for as long as the criterion falls.
+
+        It stops early after `patience` steps that only refine the density: those gain less than 1
+        for each unit of the last component, where a subgroup behind a valley gains more.
+        """
+        while patience > 0:
             fitted = self.best
             size, larger = fitted.mixture.n_subgroups, []
             for move in (moves.birth, moves.split):
@@ -103,8 +107,9 @@ class Search:
             gain = self.criterion(fitted) - self.criterion(self.best)
             if self.best.mixture.n_subgroups == size and gain < 1:
                 return
+            patience -= gain < self.best.size[-1]
 
-    def try_other_tails(self) -> None:
+    def try_other_tails(self, patience: float = np.inf) -> None:
         """Swap normal and Student's tails. Under the first, outlying units pass for subgroups."""
         fitted = self.best
         tail = 0.0 if fitted.mixture.tail else FIRST_TAIL
@@ -113,4 +118,4 @@ class Search:
         else:
             self.climb(replace(self.found[1].mixture, tail=tail))
         if bool(self.best.mixture.tail) == bool(tail):
-            self.improve()
+            self.improve(patience)

@@ -41,8 +41,9 @@ class Model(Sample):
     method: str  # "refined", "paper", or "labels" where the user gave the grouping
     penalty: str
     chosen_by: str  # what set the number of subgroups: "criterion", "holdout", "limit" or "user"
+    group_on: Sequence[str]  # the heterogeneous terms that had a say; empty if all did
     fusion_path: FusionPath
-    candidates: np.ndarray  # the numbers of subgroups that were compared
+    candidates: np.ndarray  # the numbers of components that were compared
     criterion: np.ndarray  # of each, 0 at the chosen one
     cautions: Sequence[str]  # findings that needed the summaries
     stages: Mapping[str, Mapping[str, float]]
@@ -56,8 +57,13 @@ class Model(Sample):
         return len(self.solution.population.alpha)
 
     @property
+    def n_components(self) -> int:
+        """The number of normals that describe the units' spread. One or more make a subgroup."""
+        return len(self.solution.components.alpha)
+
+    @property
     def loglik(self) -> float:
-        """With one subgroup or certain labels, REML's as lme4 gives it; otherwise the mixture's."""
+        """With one component or certain labels, REML's as in lme4; otherwise the mixture's."""
         return self.solution.loglik
 
     @property
@@ -109,6 +115,29 @@ class Model(Sample):
         return pd.DataFrame(self.solution.basis.psi(self.solution.population.psi), terms, terms)
 
     @property
+    def subgroup_psi(self) -> pd.DataFrame:
+        """Each subgroup's own covariance of its units' coefficients. `psi` is the pooled one."""
+        terms = pd.Index(self.design.heterogeneous, name="term")
+        values = self.solution.basis.psi(self.solution.population.spreads).reshape(-1, len(terms))
+        return pd.DataFrame(values, pd.MultiIndex.from_product([self.subgroups, terms]), terms)
+
+    @property
+    def boundaries(self) -> pd.DataFrame:
+        """The valleys between neighbouring subgroups, where those were found.
+
+        `evidence` is twice the log-likelihood that the valley gains over a single peak, and
+        `height` is its density as a share of the lower peak's.
+        """
+        columns = ["subgroup", "other", "evidence", "height"]
+        table = pd.DataFrame(self.solution.population.boundaries, columns=columns)
+        return table.astype({"subgroup": int, "other": int})
+
+    @property
+    def outliers(self) -> pd.Index:
+        """The units that are far from every subgroup. They have no say in alpha or Psi."""
+        return self.units[self.solution.units.outlying]
+
+    @property
     def sigma2(self) -> float:
         """The variance of the noise in a row of weight 1: the mean one, where units differ."""
         if self.dispersion:
@@ -132,7 +161,7 @@ class Model(Sample):
 
     @property
     def selection(self) -> pd.Series:
-        """The criterion of each number of subgroups that was tried, less the chosen one's."""
+        """The criterion of each number of components that was tried, less the chosen one's."""
         sizes = pd.Index(self.candidates, name="n_subgroups")
         return pd.Series(self.criterion, sizes, name="criterion")
 

@@ -13,8 +13,9 @@ from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.likelihood import Mixture
+from mtl_stream.mixture.view import EVERYTHING
 from mtl_stream.model.record import Model
-from mtl_stream.model.solution import Population, Solution, Units
+from mtl_stream.model.solution import Components, Population, Solution, Units
 from mtl_stream.options import checked
 from mtl_stream.summaries.census import decode_census
 
@@ -37,12 +38,23 @@ _SCHEMA = {
     "noise_fence": "solution.population.noise.fence",
     "population_blind": "solution.population.blind subgroup z z2",
     "population_precision": "solution.population.precision z z2",
-    "mixture_alpha": "solution.mixture.alpha subgroup z",
-    "mixture_beta": "solution.mixture.beta x",
-    "mixture_share": "solution.mixture.share subgroup",
-    "mixture_factor": "solution.mixture.factor z z2",
+    "population_spreads": "solution.population.spreads subgroup z z2",
+    "population_boundaries": "solution.population.boundaries boundary fact",
+    "components_alpha": "solution.components.alpha component z",
+    "components_share": "solution.components.share component",
+    "components_psi": "solution.components.psi z z2",
+    "components_error": "solution.components.error component z z2",
+    "components_subgroup": "solution.components.subgroup component",
+    "mixture_alpha": "solution.mixture.alpha component seen_z",
+    "mixture_beta": "solution.mixture.beta seen_x",
+    "mixture_share": "solution.mixture.share component",
+    "mixture_factor": "solution.mixture.factor seen_z seen_z2",
+    "mixture_view": "solution.mixture.view viewed_column seen_column",
     "units_labels": "solution.units.labels unit",
     "units_probabilities": "solution.units.probabilities unit subgroup",
+    "units_components": "solution.units.components unit component",
+    "units_outlying": "solution.units.outlying unit",
+    "fit_group_on": "group_on",
     "units_theta": "solution.units.theta unit z",
     "units_borrowed": "solution.units.borrowed unit z z2",
     "units_own": "solution.units.own unit z",
@@ -85,6 +97,7 @@ _RECORDS = {  # inner ones first
     **{f"solution.population.{name}": Errors for name in ("errors", "model", "clustered")},
     "solution.population.noise": Noise,
     "solution.population": Population,
+    "solution.components": Components,
     "solution.mixture": Mixture,
     "solution.units": Units,
     "solution": Solution,
@@ -123,7 +136,20 @@ def _added_since_version_1(old: Any) -> dict[str, Any]:
     noise = UnitNoise.common(len(old["fit_count"]))
     shares = np.append(old["population_share"].repeat(q), np.ones(len(old["population_beta"])))
     spare = shares * np.count_nonzero(old["units_information"]) - 1
+    psi = old["population_sigma2"] * old["population_factor"] @ old["population_factor"].T
+    places = np.arange(n_subgroups * q).reshape(n_subgroups, q)
     return {
+        "population_spreads": np.tile(psi, (n_subgroups, 1, 1)),
+        "population_boundaries": np.empty((0, 4)),
+        "components_alpha": old["population_alpha"],
+        "components_share": old["population_share"],
+        "components_psi": psi,
+        "components_error": old["population_covariance"][places[:, :, None], places[:, None]],
+        "components_subgroup": np.arange(n_subgroups),
+        "mixture_view": EVERYTHING,
+        "units_components": None,
+        "units_outlying": np.zeros(len(noise.ratio), bool),
+        "fit_group_on": (),
         "population_default": old["population_covariance"],
         "population_default_df": df,
         "population_covariance_df": df,

@@ -1,10 +1,11 @@
 """The numbers of a finished fit, in working coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.basis import Basis, square_root
 from mtl_stream.mixed.effects import Effects, own_estimates, unit_effects
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
@@ -29,10 +30,15 @@ class Population:
     noise: Noise
     blind: np.ndarray  # (S, q, q) projection on the directions of alpha_s that no row informs
     precision: np.ndarray  # (q, q) (Psi + V)^-1 of the average unit
+    spreads: np.ndarray  # (S, q, q) each subgroup's own Psi
+    boundaries: np.ndarray  # as in `Partition`; empty unless the subgroups were found
 
     @property
     def psi(self) -> np.ndarray:
         return self.sigma2 * self.factor @ self.factor.T
+
+    def as_mixture(self) -> Mixture:
+        return Mixture(self.alpha, self.beta, self.share, self.factor, self.sigma2)
 
     def alpha_covariance(self) -> np.ndarray:
         """Return (S, q, q) the covariance of each subgroup's mean."""
@@ -45,21 +51,45 @@ class Population:
         squares = self.alpha @ self.precision @ self.alpha.T
         return np.sqrt(np.maximum(np.diag(squares)[:, None] + np.diag(squares) - 2 * squares, 0))
 
+
+@dataclass(frozen=True)
+class Components:
+    """The K normals that describe how theta is spread. One or more make a subgroup."""
+
+    alpha: np.ndarray  # (K, q)
+    share: np.ndarray  # (K,)
+    psi: np.ndarray  # (q, q)
+    error: np.ndarray  # (K, q, q) the covariance of each alpha's estimate
+    subgroup: np.ndarray  # (K,)
+
+    @classmethod
+    def of(cls, population: Population) -> "Components":
+        """Return one for each subgroup."""
+        error, subgroup = population.alpha_covariance(), np.arange(len(population.alpha))
+        return cls(population.alpha, population.share, population.psi, error, subgroup)
+
+    def shares_given(self, membership: Membership) -> Membership:
+        """Return (K, m) the probabilities of units that are known only by `membership` (S, m)."""
+        if membership.shape[0] == len(self.share):
+            return membership
+        whole = np.bincount(self.subgroup, self.share)[self.subgroup]
+        return (self.share / whole)[:, None] * membership[self.subgroup]
+
     def theta_covariance(
         self, membership: Membership, borrowed: np.ndarray, *, exact_alpha: bool = False
     ) -> np.ndarray:
         """Return (m, q, q) the covariance of units' theta about its estimate.
 
-        It adds the random effect, the doubt about the subgroup, and the error of alpha.
-        `membership` is (S, m) and `borrowed` (m, q, q), the identity for a unit without rows.
+        It adds the random effect, the doubt about the component, and the error of alpha.
+        `membership` is (K, m) and `borrowed` (m, q, q), the identity for a unit without rows.
         """
-        n_subgroups, q = self.alpha.shape
+        size, q = self.alpha.shape
         centred = self.alpha - self.share @ self.alpha
         squares = centred[:, :, None] * centred[:, None, :]
         if not exact_alpha:
-            squares += self.alpha_covariance()
+            squares += self.error
         means = membership.T @ centred
-        spread = (membership.T @ squares.reshape(n_subgroups, -1)).reshape(-1, q, q)
+        spread = (membership.T @ squares.reshape(size, -1)).reshape(-1, q, q)
         spread -= means[:, :, None] * means[:, None, :]
         return borrowed @ self.psi + borrowed @ spread @ borrowed.mT
 
@@ -70,8 +100,10 @@ class Units:
 
     labels: np.ndarray  # (M,) the most probable subgroup
     probabilities: np.ndarray | None  # (M, S), or None where the labels are taken as certain
-    theta: np.ndarray  # (M, q) subgroup mean plus BLUP
-    borrowed: np.ndarray  # (M, q, q) the weight that theta puts on the subgroup's mean
+    components: np.ndarray | None  # (M, K) probabilities, or None where each subgroup has one
+    outlying: np.ndarray  # (M,) far from its subgroup, in whose estimates it has no say
+    theta: np.ndarray  # (M, q) its component's mean plus BLUP
+    borrowed: np.ndarray  # (M, q, q) the weight that theta puts on that mean
     own: np.ndarray  # (M, q) from the unit's rows alone; NaN where they do not determine it
     information: np.ndarray  # (M,) what the unit tells its subgroup; the average is 1
     noise: np.ndarray  # (M,) its variance over sigma2
@@ -81,19 +113,22 @@ class Units:
     def of(
         cls,
         forms: Forms,
-        population: Population,
+        beta: np.ndarray,
         effects: Effects,
-        labels: np.ndarray,
-        membership: np.ndarray | None,
+        membership: Membership,
+        within: Membership,
         noise: UnitNoise,
     ) -> "Units":
-        average = np.linalg.inv(population.precision * population.sigma2).ravel() / forms.q
+        """`membership` (S, M) is of the subgroups, and `within` (K, M) of the components."""
+        average = np.linalg.pinv(effects.precision.mean(axis=2), hermitian=True).ravel() / forms.q
         return cls(
-            labels,
-            None if membership is None else membership.T,
+            np.ravel(membership.argmax(axis=0)),
+            membership.T,
+            within.T if within.shape != membership.shape else None,
+            np.zeros(forms.n_units, bool),
             effects.theta,
             effects.borrowed,
-            own_estimates(forms, population.beta),
+            own_estimates(forms, beta),
             average @ effects.precision.reshape(len(average), -1),
             noise.ratio,
             noise.df,
@@ -105,16 +140,28 @@ class Units:
             return indicator(self.labels, n_subgroups)
         return self.probabilities.T
 
+    def within(self, n_components: int) -> Membership:
+        """Return (K, M) the probabilities of the components."""
+        return self.membership(n_components) if self.components is None else self.components.T
+
 
 @dataclass(frozen=True)
 class Solution:
     basis: Basis
     population: Population
-    mixture: Mixture  # gives the membership of a unit from its rows
+    components: Components
+    mixture: Mixture  # gives a unit's probabilities of the components, from its rows
     units: Units
     loglik: float
     singular: bool
     converged: bool
+
+    def with_errors(self, **errors: Any) -> "Solution":
+        """Return the solution with other errors in its population."""
+        population, components = replace(self.population, **errors), self.components
+        if len(components.alpha) == len(population.alpha):
+            components = Components.of(population)
+        return replace(self, population=population, components=components)
 
     def unidentified(self) -> np.ndarray:
         """Return (S, q) whether a subgroup's rows leave one of its coefficients undetermined."""
@@ -127,8 +174,8 @@ class Solution:
         squares = evidence.within_squares(population.beta) / population.sigma2
         noise = population.noise.of(squares, evidence.within_dof)
         forms = forms if (noise.ratio == 1).all() else evidence.reweigh(1 / noise.ratio).forms
-        membership = posterior(forms, self.mixture).membership
-        effects = unit_effects(
-            forms, membership, population.alpha, population.beta, population.factor
-        )
-        return Units.of(forms, population, effects, membership.argmax(axis=0), membership, noise)
+        within, components = posterior(forms, self.mixture).membership, self.components
+        factor = square_root(components.psi / population.sigma2)
+        effects = unit_effects(forms, within, components.alpha, population.beta, factor)
+        membership = indicator(components.subgroup, len(population.alpha)) @ within
+        return Units.of(forms, population.beta, effects, membership, within, noise)

@@ -30,13 +30,14 @@ def add_units(fit: Model, sample: Sample, new: Units) -> Model:
     joined = {
         field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
         for field in fields(Units)
+        if getattr(new, field.name) is not None
     }
     units, places = unite([fit.units, sample.units])
     # The new units took no part in the estimates, so they lend nothing.
     joined["information"][fit.n_units :] = 0.0
     return replace(
         fit,
-        solution=replace(fit.solution, units=Units(**joined)),
+        solution=replace(fit.solution, units=replace(old, **joined)),
         units=units[np.concatenate(places)],
         grid=unite_grids([fit.grid, sample.grid]),
         losses=add_losses([fit.losses, sample.losses], units),
@@ -73,12 +74,13 @@ def held_out(
     """
     population, units = solution.population, solution.units
     forms, seen = evidence.forms, places >= 0
-    membership = dense(units.membership(len(population.alpha))[:, places]).T
-    membership = np.where(seen[:, None], membership, population.share)
-    centre = membership @ population.alpha
+    components = solution.components
+    membership = dense(units.within(len(components.alpha))[:, places]).T
+    membership = np.where(seen[:, None], membership, components.share)
+    centre = membership @ components.alpha
     theta = np.where(seen[:, None], units.theta[places], centre)
     borrowed = np.where(seen[:, None, None], units.borrowed[places], np.eye(forms.q))
-    means = theta[:, None] + (population.alpha - centre[:, None]) @ borrowed.mT
+    means = theta[:, None] + (components.alpha - centre[:, None]) @ borrowed.mT
 
     # What the unit's own theta cannot explain is Student's, and tells more of its variance.
     q, sigma2, dof = forms.q, population.sigma2, evidence.within_dof
@@ -88,12 +90,12 @@ def held_out(
     density = log_density(squares, dof, ratio, df) - evidence.count * np.log(sigma2) / 2
     ratio = ratio + (squares - dof * ratio) / (df + dof)
 
-    # In subgroup s, its theta is normal about `means` (m, S, q).
+    # In each component, its theta is normal about `means` (m, K, q).
     rows = forms.rows.transpose(2, 0, 1)
     offsets = rows[:, :, q:] @ np.append(-population.beta, 1.0)
     errors = offsets[:, :, None] - rows[:, :, :q] @ means.mT
     variance = sigma2 * ratio[:, None, None]
-    spread = np.eye(q) + rows[:, :, :q] @ borrowed @ population.psi @ rows[:, :, :q].mT / variance
+    spread = np.eye(q) + rows[:, :, :q] @ borrowed @ components.psi @ rows[:, :, :q].mT / variance
     distance = (errors * np.linalg.solve(spread, errors) / variance).sum(axis=1)
     density += logsumexp(-distance / 2, b=membership, axis=1) - np.linalg.slogdet(spread)[1] / 2
     density -= forms.rank * np.log(2 * np.pi * ratio) / 2

@@ -75,19 +75,17 @@ def _coefficients(fit: Model, level: str, spread: bool) -> tuple[np.ndarray, np.
     The last is an unseen unit's. The fit's units come before it, except at the population level.
     """
     population, units = fit.solution.population, fit.solution.units
-    (n_subgroups, q), groups = population.alpha.shape, []
-    if level != "population":
-        membership = units.membership(n_subgroups)
-        if level == "unit":
-            groups.append((units.theta, membership, units.borrowed))
-        else:
-            groups.append((membership.T @ population.alpha, membership, np.eye(q)[None]))
-    share = population.share[:, None]
-    groups.append((share.T @ population.alpha, share, np.eye(q)[None]))
+    components, groups, whole = fit.solution.components, [], np.eye(fit.solution.basis.q)[None]
+    if level == "unit":
+        groups.append((units.theta, units.within(fit.n_components), units.borrowed))
+    elif level == "subgroup":
+        membership = units.membership(fit.n_subgroups)
+        groups.append((membership.T @ population.alpha, components.shares_given(membership), whole))
+    groups.append((population.share[None] @ population.alpha, components.share[:, None], whole))
     theta = np.concatenate([group[0] for group in groups])
     if not spread:
         return theta, None
-    return theta, np.concatenate([population.theta_covariance(*group[1:]) for group in groups])
+    return theta, np.concatenate([components.theta_covariance(*group[1:]) for group in groups])
 
 
 def _noise(fit: Model, level: str, interval: float) -> np.ndarray:

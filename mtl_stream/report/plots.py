@@ -41,8 +41,11 @@ class Plots:
         population, alpha = fit.solution.population, fit.alpha
         between = (alpha - population.share @ alpha).pow(2).mul(population.share, axis=0).sum()
         within = np.diag(fit.solution.basis.psi(np.linalg.pinv(population.precision)))
-        best = (between / within).fillna(0).round(9).nlargest(most).index
-        return [term for term in alpha if term in best]
+        best = (
+            (between / within)[list(fit.group_on or alpha)].fillna(0).round(9).nlargest(most).index
+        )
+        others = [term for term in alpha if term not in best][: most - len(best)]
+        return [term for term in alpha if term in best or term in others]
 
     @checked
     def path(self, term: str | None = None, *, figure: Any = None) -> Any:
@@ -52,6 +55,7 @@ class Plots:
         if not len(path.lam):
             raise ModelError("This fit has no solution path, since its subgroups were given.")
         [term] = self._terms(term, 1)
+        check_choice("term of group_on", term, fit.group_on or [term])
         figure = prepare(figure, 9, 4.4)
         from matplotlib.collections import LineCollection
 
@@ -62,8 +66,12 @@ class Plots:
         values = solution.basis.theta(theta, solution.population.beta)
         values = values[:, :, fit.design.heterogeneous.index(term)]
         # A line takes the colour of the subgroup nearest to where it starts.
-        gaps = theta[path.lam.argmin()][:, None] - solution.population.alpha
-        nearest = np.einsum("nsa,ab,nsb->ns", gaps, solution.population.precision, gaps).argmin(1)
+        terms = [fit.design.heterogeneous.index(each) for each in fit.group_on or fit.alpha]
+        gaps = solution.basis.theta(theta[path.lam.argmin()], solution.population.beta)[:, None]
+        gaps = np.nan_to_num(gaps - fit.alpha.to_numpy())[..., terms]
+        spread = solution.basis.psi(np.linalg.pinv(solution.population.precision))
+        precision = np.linalg.pinv(spread[np.ix_(terms, terms)])
+        nearest = np.einsum("nsa,ab,nsb->ns", gaps, precision, gaps).argmin(1)
         colours = [colour(subgroup) for subgroup in nearest]
         if len(path.lam) > 1:
             lines = [np.column_stack([path.lam, line]) for line in values.T]
@@ -92,15 +100,20 @@ class Plots:
         fit = self._fit
         scores = fit.selection[np.isfinite(fit.selection)]
         axes.plot(scores.index, scores, "o-", color=INK, linewidth=1, markersize=3.5)
-        axes.plot(fit.n_subgroups, 0, "o", color=colour(3), markersize=8, clip_on=False)
+        chosen = int(scores.abs().idxmin())
+        axes.plot(chosen, 0, "o", color=colour(3), markersize=8, clip_on=False)
         # Linear where differences are close calls, and logarithmic beyond.
         axes.set_yscale("symlog", linthresh=10)
         axes.set_ylim(-1, max(10, 1.5 * scores.max()))
         axes.yaxis.set_major_formatter("{x:,.0f}")
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         name = "held-out deviance" if fit.chosen_by == "holdout" else "criterion"
-        axes.set(xlabel="number of subgroups", ylabel=f"{name} above the best")
-        axes.set_title(f"Chosen: {fit.n_subgroups}", loc="left", size=10)
+        axes.set(xlabel="number of components", ylabel=f"{name} above the best")
+        axes.set_title(
+            f"Chosen: {chosen}" + f", joined into {fit.n_subgroups}" * (chosen > fit.n_subgroups),
+            loc="left",
+            size=10,
+        )
 
     @checked
     def units(

@@ -11,11 +11,7 @@ from mtl_stream.model.record import Model
 from mtl_stream.options import checked
 from mtl_stream.summaries.census import some
 
-# Two equal normal subgroups this many deviations apart have a valley between them under a tenth
-# as high as their peaks.
-_DISTINCT = 5.0
-# A difference in BIC under this is not counted as very strong evidence (Kass and Raftery, 1995).
-_CLOSE_CALL = 10.0
+_MOST_BOUNDARIES = 8  # in words; `Fit.boundaries` has them all
 ERRORS_NAMED = {None: "", True: ", clustered by unit", False: ", from the model alone"}
 
 
@@ -36,49 +32,57 @@ def _listing(numbers: pd.Series) -> str:
 def answer(fit: Model) -> str:
     """Return the finding in one sentence."""
     if fit.n_subgroups > 1:
-        return f"{fit.n_subgroups} subgroups, of {_listing(fit.sizes)} units."
+        asked = " as asked" * (fit.chosen_by == "user" and fit.method != "labels")
+        return f"{fit.n_subgroups} subgroups{asked}, of {_listing(fit.sizes)} units."
     if fit.chosen_by in ("user", "limit"):
         return "One subgroup, as asked."
     return "There are no subgroups: the units vary around one common mean."
 
 
-def findings(fit: Model) -> list[str]:
-    """What a reader should know before trusting the answer, a sentence or two each."""
-    notes = []
-    if fit.n_subgroups > 1:
+def _about_the_subgroups(fit: Model) -> list[str]:
+    notes, boundaries = [], fit.boundaries.nsmallest(_MOST_BOUNDARIES, "evidence")
+    if fit.group_on:
+        notes.append(f"Only {', '.join(fit.group_on)} had a say in the subgroups.")
+    if len(boundaries):
+        which = "The weakest are" if len(boundaries) < fit.n_subgroups - 1 else "Between"
+        valleys = "; ".join(
+            f"{a} and {b}, {height:.0%} and {evidence:,.0f}"
+            for a, b, evidence, height in boundaries.itertuples(index=False)
+        )
+        notes.append(
+            "A valley parts each subgroup from its neighbour. Here are its height, as a share of "
+            f"the lower peak, and its evidence (chance gives up to about 8). {which} {valleys}."
+        )
+    elif fit.n_subgroups > 1:
         distances = fit.separation.to_numpy() + np.diag(np.full(fit.n_subgroups, np.inf))
         one, other = sorted(np.unravel_index(distances.argmin(), distances.shape))
-        touching = int(np.count_nonzero(distances.min(axis=1) < _DISTINCT))
-        closest = (
-            f"The closest, {one} and {other}, are {distances.min():.1f} standard deviations apart."
-        )
-        if not touching:
-            notes.append(f"The subgroups are well separated. {closest}")
-        elif touching == fit.n_subgroups:
-            notes.append(
-                "The subgroups overlap: read them as regions of a continuum, not as islands. "
-                f"{closest}"
-            )
-        else:
-            notes.append(
-                f"{touching} of the subgroups overlap a neighbour: read those as regions of a "
-                f"continuum, not as islands. {closest}"
-            )
-        if (probabilities := fit.solution.units.probabilities) is not None:
-            sure = np.count_nonzero(probabilities.max(axis=1) >= 0.9)
-            notes.append(
-                f"{sure:,} of {fit.n_units:,} units are placed with probability 0.9 or more."
-            )
-    others = fit.selection.drop(fit.n_subgroups)
-    if fit.chosen_by == "holdout":
-        notes.append("No other number of subgroups predicts the held-out rows clearly better.")
-    elif len(others):
-        verdict = "a close call" if others.min() < _CLOSE_CALL else "a clear margin"
-        runner_up = "no subgroups" if others.idxmin() == 1 else f"{others.idxmin()} subgroups"
+        origin = "asked for, not found" if fit.chosen_by == "user" else "not tested for valleys"
         notes.append(
-            f"The runner-up, {runner_up}, is {others.min():,.1f} behind in the criterion: "
-            f"{verdict}."
+            f"These subgroups were {origin}. The closest, {one} and {other}, are "
+            f"{distances.min():.1f} standard deviations apart."
         )
+    elif fit.chosen_by not in ("user", "limit"):
+        shape = ", though not a normal one" * (fit.n_components > 1)
+        notes.append(
+            f"The units form a continuum{shape}: no valley parts them. To cut it into k tiers all "
+            "the same, give n_subgroups=k."
+        )
+    if fit.n_subgroups > 1 and (probabilities := fit.solution.units.probabilities) is not None:
+        sure = np.count_nonzero(probabilities.max(axis=1) >= 0.9)
+        notes.append(f"{sure:,} of {fit.n_units:,} units are placed with probability 0.9 or more.")
+    if len(outliers := fit.outliers):
+        notes.append(
+            f"Outliers, far from every subgroup, are {len(outliers):,} of the units: "
+            f"{some(outliers)}. They keep their own coefficients, and have no say in alpha or Psi."
+        )
+    return notes
+
+
+def findings(fit: Model) -> list[str]:
+    """What a reader should know before trusting the answer, a sentence or two each."""
+    notes = _about_the_subgroups(fit)
+    if fit.chosen_by == "holdout":
+        notes.append("No other mixture predicts the held-out rows clearly better.")
     if fit.chosen_by == "limit":
         notes.append("The search stopped at max_subgroups, and more may fit better.")
     if fit.solution.mixture.tail:

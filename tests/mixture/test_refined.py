@@ -52,18 +52,19 @@ def test_no_subgroups_is_an_answer():
     fit = mtl.fit(make_case(0, [30] * 60, n_subgroups=1).data, FORMULA)
     assert fit.n_subgroups == 1
     assert "There are no subgroups" in repr(fit)
-    assert "The runner-up, 2 subgroups" in fit.summary()
+    assert "n_subgroups=k" in " ".join(fit.findings)
 
 
 def test_heavy_tails_are_not_taken_for_subgroups():
     sample = draw(Scenario(300, 1, 100, df=4), seed=0)
     fit = mtl.fit(sample.data, sample.scenario.formula)
     assert fit.n_subgroups == 1
+    assert "heavy tails" in " ".join(fit.findings)
 
 
 def test_summary_tells_islands_from_a_continuum():
-    assert "well separated" in mtl.fit(make_case(0, [30] * 60).data, FORMULA).summary()
-    close = make_case(0, [30] * 400, gap=2.0)
+    assert "A valley parts" in mtl.fit(make_case(0, [30] * 60).data, FORMULA).summary()
+    close = make_case(0, [30] * 400, gap=1.2)
     assert "continuum" in mtl.fit(close.data, FORMULA).summary()
 
 
@@ -136,8 +137,12 @@ def with_outlier():
 
 
 @pytest.mark.parametrize("penalty", ["mcp", "scad", "tlp", "l1"])
-def test_a_wild_unit_stands_alone(with_outlier, penalty):
-    assert mtl.fuse(with_outlier, penalty=penalty).sizes.tolist() == [20, 20, 20, 1]
+def test_a_wild_unit_is_an_outlier(with_outlier, penalty):
+    fit = mtl.fuse(with_outlier, penalty=penalty)
+    assert fit.sizes.tolist() == [21, 20, 20]
+    assert fit.outliers.tolist() == [60]
+    assert fit.alpha.Intercept.max() < 14
+    assert fit.unit_coefs.Intercept[60] == pytest.approx(501, abs=2)
 
 
 def test_limits_on_the_subgroups_hold(with_outlier):

@@ -40,8 +40,7 @@ def test_against_dense_algebra():
     psi, sigma2 = np.array([[0.3, 0.1], [0.1, 0.2]]), 1.3
     labels = {unit: unit % 3 for unit in range(30)}
     fit = mtl.fit(old, FORMULA, weights="w", labels=labels, psi=psi, sigma2=sigma2)
-    population = replace(fit.solution.population, errors=fit.solution.population.model)
-    fit = replace(fit, solution=replace(fit.solution, population=population))
+    fit = replace(fit, solution=fit.solution.with_errors(errors=fit.solution.population.model))
 
     (f, z), (f_new, z_new) = columns_of(old), columns_of(new)
     unit, unit_new = old["unit"].to_numpy(), new["unit"].to_numpy()

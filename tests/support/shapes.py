@@ -1,0 +1,67 @@
+"""Populations of units that scatter in other ways than a normal of one spread."""
+
+import numpy as np
+import pandas as pd
+
+from tests.support.panels import BETA, Planted
+
+
+def _curve(rng, n):
+    along = rng.uniform(-1, 1, n)
+    return np.column_stack([along, along**2 + 0.1 * rng.normal(size=n)])
+
+
+def _floor(rng, n):
+    return np.column_stack([np.maximum(rng.normal(1, 1, n), 0), rng.normal(size=n)])
+
+
+def _funnel(rng, n):
+    level = rng.gamma(3, size=n)
+    return np.column_stack([level, level * rng.normal(size=n)])
+
+
+def _arc(rng, n):
+    angle, radius = rng.normal(0, 0.7, n), rng.normal(1, 0.1, n)
+    return np.column_stack([radius * np.sin(angle), radius * np.cos(angle)])
+
+
+# Each gives (n, 2) intercepts and slopes, which are then standardised.
+TUNED = {
+    "gamma": lambda rng, n: rng.gamma(2, size=(n, 2)),
+    "lognormal": lambda rng, n: rng.lognormal(0, 0.6, (n, 2)),
+    "uniform": lambda rng, n: rng.uniform(size=(n, 2)),
+    "curve": _curve,
+    "floor": _floor,
+    "spreads": lambda rng, n: rng.normal(size=(n, 2)),
+}
+# None of these was run while the method was being tuned.
+UNTUNED = {
+    "exponential": lambda rng, n: rng.exponential(size=(n, 2)),
+    "triangle": lambda rng, n: rng.dirichlet([1, 1, 1], n)[:, :2],
+    "funnel": _funnel,
+    "arc": _arc,
+    "laplace": lambda rng, n: rng.laplace(size=(n, 2)),
+}
+SHAPES = TUNED | UNTUNED
+CENTRES = np.array([[0.0, 0.0], [9.0, -3.0], [2.0, 9.0]])
+
+
+def effects(shape, rng, n):
+    """Return (n, 2) draws of a shape, with mean 0 and deviation 1."""
+    many = SHAPES[shape](np.random.default_rng(0), 100_000)
+    return (SHAPES[shape](rng, n) - many.mean(axis=0)) / many.std(axis=0)
+
+
+def scatter(shape, seed, n_units, n_subgroups, n_rows=20):
+    """Return rows of `panels.FORMULA` with noise 1. The subgroups are 9 or more deviations apart.
+
+    In "spreads" their deviations are 0.3, 1 and 1.6.
+    """
+    rng, unit = np.random.default_rng(seed), np.repeat(np.arange(n_units), n_rows)
+    labels, alpha = rng.permutation(n_units) % n_subgroups, CENTRES[:n_subgroups]
+    spread = np.array([0.3, 1, 1.6])[labels, None] if shape == "spreads" else 1
+    theta = alpha[labels] + spread * effects(shape, rng, n_units)
+    z, x1, x2, noise = rng.normal(size=(4, len(unit)))
+    y = theta[unit, 0] + theta[unit, 1] * z + BETA[0] * x1 + BETA[1] * x2 + noise
+    rows = pd.DataFrame({"unit": unit, "z": z, "x1": x1, "x2": x2, "y": y})
+    return Planted(rows, labels, alpha, theta)
