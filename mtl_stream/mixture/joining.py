@@ -24,7 +24,7 @@ _CONVINCING = 8.0
 # Components of one spread are likely to be subgroups, and lend each other evidence. Each boundary
 # then needs this much of its own: in all, and for each unit, as a valley of 3.5 deviations gives.
 _SUGGESTIVE, _FOR_EACH_UNIT = 3.0, 0.08
-_ALIKE = 0.01  # the chance at which spreads count as different
+_ALIKE = 0.02  # the chance at which spreads count as different
 _FAR = 8.0  # deviations from its subgroup at which a unit is an outlier
 _REACH = 4.0  # deviations beyond a side's mean that its distribution is fitted to
 _MARGIN = 1.5  # the log odds at which another component starts to take a side's units
@@ -47,8 +47,7 @@ def find_subgroups(forms: Forms, mixture: Mixture, labels: np.ndarray, most: int
     if size > 1:
         boundaries = landscape.plain_boundaries()
     if size > 1 and not boundaries:
-        # Any of the pairs might have shown a valley by chance.
-        subgroup, core, boundaries = landscape.join(_CONVINCING + 2 * np.log(size * (size - 1) / 2))
+        subgroup, core, boundaries = landscape.join()
     outliers = landscape.outliers(subgroup, core)
     boundaries.sort(key=lambda boundary: -boundary[2])
     while len(boundaries) >= most:
@@ -124,10 +123,8 @@ class _Landscape:
         shared = np.mean([min(each[2], 3 * _CONVINCING) for each in boundaries])
         return boundaries if shared > _CONVINCING else []
 
-    def join(
-        self, least: float
-    ) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int, float, float]]]:
-        """Join across each link whose valley has less evidence than `least`.
+    def join(self) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int, float, float]]]:
+        """Join across each link whose valley is not convincing.
 
         Returns (K,) a number for each component's subgroup, (K,) whether it is of that subgroup's
         core and not far from it, and the boundaries that are left.
@@ -137,20 +134,29 @@ class _Landscape:
         while len(boundaries) < len(links):
             a, b = links[len(boundaries)]
             one, other = (core & (subgroup == subgroup[end]) for end in (a, b))
+            # Among components that only describe a shape, any pair may show a valley by chance.
+            least = _CONVINCING + 2 * np.log((len(subgroup) - len(links)) ** 2)
             if (found := self._valley(a, b, one, other))[0] >= least:
                 boundaries.append((a, b, *found))
                 continue
-            large, small = (
-                (one, other) if self._counts @ one >= self._counts @ other else (other, one)
-            )
-            mean, spread = self._moments(large)
-            gap = self._moments(small)[0] - mean
-            spread = spread - self._psi + self._floor / _FINEST
-            core[small] = gap @ np.linalg.pinv(spread, hermitian=True) @ gap < _FAR**2
             subgroup[subgroup == subgroup[b]] = subgroup[a]
+            joined = subgroup == subgroup[a]
+            core[joined] = self._core(joined)[joined]
             links.remove((a, b))
             boundaries = []  # one side of some has grown
         return subgroup, core, boundaries
+
+    def _core(self, members: np.ndarray) -> np.ndarray:
+        """Return those of a subgroup's components that grow from its largest with no far leap."""
+        alpha = self._mixture.alpha
+        core = np.arange(len(members)) == np.where(members, self._counts, -1).argmax()
+        while True:
+            mean, spread = self._moments(core)
+            metric = np.linalg.pinv(spread - self._psi + self._floor / _FINEST, hermitian=True)
+            near = members & ((((alpha - mean) @ metric) * (alpha - mean)).sum(axis=1) < _FAR**2)
+            if not (near & ~core).any():
+                return core
+            core = core | near
 
     def _valley(self, a: int, b: int, one: np.ndarray, other: np.ndarray) -> tuple[float, float]:
         """Return the evidence for a valley on the link from `a` to `b`, and its height."""

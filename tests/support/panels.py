@@ -66,11 +66,11 @@ def _planted(rows, noise, rng, alpha, spread=0.5, effects=None):
     return Planted(rows.assign(y=y), labels, alpha, theta)
 
 
-def plant(name, seed, alpha=(1, -1)):
+def plant(name, seed, alpha=(1, -1), effects=None):
     """Return a panel's real residuals, each unit's with a random sign, about known coefficients."""
     rows, rng = panel(name), np.random.default_rng(seed)
     signs = rng.choice([-1, 1], rows.unit.max() + 1)
-    return _planted(rows, signs[rows.unit] * residuals(name), rng, alpha)
+    return _planted(rows, signs[rows.unit] * residuals(name), rng, alpha, effects=effects)
 
 
 def simulate(

@@ -1,8 +1,11 @@
 """Populations of units that scatter in other ways than a normal of one spread."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 
+from tests.support import panels
 from tests.support.panels import BETA, Planted
 
 
@@ -46,10 +49,23 @@ SHAPES = TUNED | UNTUNED
 CENTRES = np.array([[0.0, 0.0], [9.0, -3.0], [2.0, 9.0]])
 
 
+@cache
+def _moments(shape):
+    many = SHAPES[shape](np.random.default_rng(0), 100_000)
+    return many.mean(axis=0), many.std(axis=0)
+
+
 def effects(shape, rng, n):
     """Return (n, 2) draws of a shape, with mean 0 and deviation 1."""
-    many = SHAPES[shape](np.random.default_rng(0), 100_000)
-    return (SHAPES[shape](rng, n) - many.mean(axis=0)) / many.std(axis=0)
+    mean, deviation = _moments(shape)
+    return (SHAPES[shape](rng, n) - mean) / deviation
+
+
+def plant(name, seed, shape, n_subgroups):
+    """Return a real panel's residuals about subgroups of a shape, or normal ones for None."""
+    n_units = panels.panel(name).unit.nunique()
+    drawn = shape and effects(shape, np.random.default_rng([seed, 1]), n_units)
+    return panels.plant(name, seed, CENTRES[:n_subgroups] / 2, drawn)
 
 
 def scatter(shape, seed, n_units, n_subgroups, n_rows=20):
