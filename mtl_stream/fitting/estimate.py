@@ -60,7 +60,7 @@ def estimate(
     if members.is_plain and mixture is not None:
         start = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
     fitted = fit_mixed(inliers, membership, known, start=start)
-    if weighing:
+    if weighing and weighing.trusted is not evidence:
         # Weights of 1 / variance would bias alpha wherever noise follows a unit's level.
         fitted = replace(fitted, gls=solve_gls(trusted.forms.weigh(fitted.factor), membership))
     gls, share = fitted.gls, membership.sum(axis=1) / forms.n_units

@@ -1,11 +1,13 @@
 """Which features are heterogeneous, from summaries alone."""
 
+from contextlib import suppress
 from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError
+from mtl_stream.fitting.inspection import Inspection
 from mtl_stream.fitting.options import check_size
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
@@ -34,10 +36,12 @@ def judge_terms(
         return spell(parsed.response.text, outside, inside, parsed.units, parsed.offsets)
 
     design = summaries.design(respelt(terms))
-    moments, units = summaries.moments(design), summaries.units
-    if len(units) > _SAMPLE:
-        taken = np.sort(np.random.default_rng(0).choice(len(units), _SAMPLE, replace=False))
-        moments, units = moments.take(taken), units[taken]
+    taken = np.arange(summaries.n_units)
+    if len(taken) > _SAMPLE:
+        taken = np.sort(np.random.default_rng(0).choice(len(taken), _SAMPLE, replace=False))
+    with suppress(ModelError):  # the tests name what is wrong with the columns
+        taken = taken[~Inspection.of(summaries.moments(given).take(taken)).wild.any(axis=1)]
+    moments, units = summaries.moments(design).take(taken), summaries.units[taken]
 
     owners = [frozenset(node for node, _ in feature.parts) for feature in design.features]
     names = {term: ":".join(node.name for node in term) or INTERCEPT for term in terms}

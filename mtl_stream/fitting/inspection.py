@@ -1,18 +1,20 @@
 """What the units' moments show before any search: wild values, and each unit's noise."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.matching import find_units
 from mtl_stream.fitting.estimate import Weighing
-from mtl_stream.fitting.wild import Extremes
+from mtl_stream.fitting.wild import LEAST_SUSPECT, Extremes
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.noise import LEAST_TRUST, fit_noise, log_density
 from mtl_stream.model.record import Sample
 from mtl_stream.streaming.rows import Bounds, Fences
 from mtl_stream.summaries.census import Census, some
+from mtl_stream.summaries.moments import Moments
 
 _WILD_TRUST = 0.01  # a unit whose noise leaves it less than this has a wild response
 _WILD_SHARE, _FEWEST_WILD = 0.1, 2  # more rows than both are the unit's nature, and not wild
@@ -29,10 +31,10 @@ class Inspection:
             self.evidence, 1.0 * extremes.ordinary, always=always
         )
         noise = self._law.of(self._squares, self.evidence.within_dof)
-        # A unit with no row to spare fits any response, so that is judged by its size alone.
+        # A response that is constant, or has no row to spare, is judged by its size alone.
         far = extremes.far_responses() * (noise.trust == 1)
         if np.count_nonzero(far) <= max(_FEW_UNITS * len(far), 1):
-            far *= self.evidence.within_dof == 0
+            far *= (self.evidence.within_dof == 0) | extremes.constant
             noise = noise._replace(
                 ratio=np.where(far > 0, far**2, noise.ratio),
                 trust=np.where(far > 0, LEAST_TRUST / np.maximum(far, 1), noise.trust),
@@ -42,11 +44,20 @@ class Inspection:
         self.wild = extremes.wild.copy()  # (M, c)
         self.wild[:, -1] = (noise.trust < _WILD_TRUST) & (~features | extremes.suspect[:, -1])
 
-    def weighed(self) -> tuple[Evidence, float | None, Weighing | None]:
+    @classmethod
+    def of(cls, moments: Moments, least: float = LEAST_SUSPECT) -> "Inspection":
+        return cls(Extremes(moments, least), partial(gather_evidence, moments), always=False)
+
+    @property
+    def noisy(self) -> np.ndarray:
+        """(M,) whether a unit's noise is past the fence."""
+        return self._noise.trust < 1
+
+    def weighed(self) -> tuple[Evidence, float | None, Weighing]:
         """Return the evidence weighted by each unit's noise, the user's sigma2, and the weights."""
         noise, law, dof = self._noise, self._law, self.evidence.within_dof
         if law.df == np.inf and (noise.trust == 1).all():
-            return self.evidence, None, None
+            return self.evidence, None, Weighing(law, noise, self.evidence, 0.0)
         evidence, outside = self.evidence.reweigh(1 / noise.ratio, whiten=True), noise.trust < 1
         known = log_density(self._squares, dof, noise.ratio, np.full(len(dof), np.inf))
         marginal = log_density(
@@ -68,11 +79,15 @@ class Inspection:
 
 
 def drop_wild_rows(
-    found: Inspection, sample: Sample, reread: Callable[[Fences], Census], *, response: bool = True
+    found: Inspection,
+    sample: Sample,
+    reread: Callable[[Fences], Census],
+    response: np.ndarray | bool = True,
 ) -> list[str] | None:
     """Read the rows again without the wild ones, if that can help, and say what was left out.
 
     A row is wild if it is of a wild unit, and outside all that ordinary units can hold.
+    `response` (M,) says in which units the response can be.
     """
     extremes, wild = found.extremes, found.wild.copy()
     wild[:, -1] &= response

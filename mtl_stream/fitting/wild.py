@@ -12,7 +12,7 @@ import numpy as np
 from mtl_stream.mixed.noise import fence
 from mtl_stream.summaries.moments import Moments, packed, pair_places
 
-_LEAST_SUSPECT = 4.0  # a suspect is only tested, so it takes little to be one
+LEAST_SUSPECT = 4.0  # a suspect is only tested, so it takes little to be one
 _LEAST_FAR = 1000.0  # a response that no residual can test takes much more
 _REJECTED = 5.0  # standard deviations from the others' coefficient
 _ODDS = 20.0  # by which a coefficient of zero must beat the others'
@@ -27,7 +27,7 @@ class Extremes:
     A suspect has at least `least` times the median unit's mean square.
     """
 
-    def __init__(self, moments: Moments, least: float = _LEAST_SUSPECT) -> None:
+    def __init__(self, moments: Moments, least: float = LEAST_SUSPECT) -> None:
         self.moments, self.columns = moments, moments.columns[moments.columns >= 0]
         names = np.array([*moments.heterogeneous, *moments.common, moments.response])
         self.names = names[moments.columns >= 0]
@@ -38,7 +38,7 @@ class Extremes:
         squares = within + (moments.mean.take(self.columns, axis=1) - self._centre) ** 2
         limits = np.array([fence(column, least) for column in squares.T])
         self.suspect = squares > limits  # (M, c)
-        self._squares = squares
+        self._squares, self.constant = squares, within[:, -1] <= 1e-24 * squares[:, -1]
         self.ordinary = ~self.suspect.any(axis=1)
         self.wild = np.zeros_like(self.suspect)  # (M, c) of the features alone
         if self.suspect[:, :-1].any() and self.ordinary.sum() > 2:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Settled, Supplier, settle, warn_unconverged
-from mtl_stream.fitting.wild import Extremes
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.fusion.candidates import Candidates
@@ -24,7 +22,7 @@ from mtl_stream.glm.iteration import Iteration
 from mtl_stream.glm.passes import Passes, RowModel
 from mtl_stream.glm.widening import for_overdispersion, for_unknown_psi
 from mtl_stream.mixed.basis import Basis
-from mtl_stream.mixed.evidence import Evidence, gather_evidence
+from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture, posterior
 from mtl_stream.model.record import Model, Sample
@@ -150,15 +148,13 @@ class GlmSupplier(Supplier):
 
     def _drop_wild_rows(self) -> None:
         """Look for them in a linear model of the response. No 0 or 1 is a wild one."""
-        moments = self._passes.plain.moments(self.sample.design)
+        design, passes = self.sample.design, self._passes
         with suppress(ModelError):  # the fit itself names what is wrong with the columns
-            found = Inspection(
-                Extremes(moments, _LEAST_WILD), partial(gather_evidence, moments), always=False
-            )
-            response = BINOMIAL not in self._passes.model.family
-            self._cautions = (
-                drop_wild_rows(found, self.sample, self.reread, response=response) or []
-            )
+            found = Inspection.of(passes.plain.moments(design), _LEAST_WILD)
+            response = found.wild[:, -1] & (BINOMIAL not in passes.model.family)
+            if response.any():  # a large count is real if it fits on the link's scale
+                response &= Inspection.of(self._first.moments(design), _LEAST_WILD).noisy
+            self._cautions = drop_wild_rows(found, self.sample, self.reread, response) or []
 
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         state, (last, found, unconverged) = self._state, self._iterate(grouping, _SETTLED)

@@ -147,3 +147,41 @@ def test_a_heavy_tailed_feature_keeps_its_rows(seed, n_rows, column):
     assert (fit.n_dropped, fit.n_passes) == (0, 1)
     assert not any("wild" in note for note in fit.findings)
     np.testing.assert_allclose(fit.beta, BETA, atol=0.07)
+
+
+THREE_APART = [(0, 3), (4, 0), (0, -3)]
+
+
+def test_large_counts_that_the_features_explain_are_kept():
+    sample = simulate(4, n_units=90, n_rows=40, alpha=[(0, 1), (1.5, -1)])
+    rows, theta = sample.data, sample.theta[sample.data.unit]
+    eta = theta[:, 0] + theta[:, 1] * rows.z + rows[["x1", "x2"]] @ BETA
+    counts = np.random.default_rng(4).poisson(np.exp(eta / 2))
+    assert counts.max() > 500
+    assert mtl.fit(rows.assign(y=counts), FORMULA, family="poisson").n_dropped == 0
+
+
+def test_a_new_unit_with_a_wild_feature_stays_in_the_population():
+    sample = simulate(0, alpha=THREE_APART)
+    rows = sample.data.copy()
+    rows.loc[5, "x1"] = -9999
+    fit = mtl.fit(rows[rows.unit > 0], FORMULA).with_units(rows[rows.unit == 0])
+    own = fit.unit_table().query("unit == 0")
+    assert ((own.ci_low < sample.theta[0]) & (sample.theta[0] < own.ci_high)).all()
+
+
+def test_wild_responses_make_no_term_heterogeneous():
+    rows = simulate(0, alpha=THREE_APART).data.copy()
+    rows.loc[[5, 900], "y"] = -9999
+    table = mtl.heterogeneity(mtl.summarize(rows, FORMULA)).table
+    assert table.index[table.heterogeneous].tolist() == ["Intercept", "z"]
+
+
+@pytest.mark.parametrize("n_subgroups", [None, 1])
+def test_a_unit_that_is_wild_throughout_has_no_say(n_subgroups):
+    rows = simulate(0).data
+    fit = mtl.fit(
+        rows.assign(y=rows.y.mask(rows.unit == 3, -9999)), FORMULA, n_subgroups=n_subgroups
+    )
+    np.testing.assert_allclose(fit.alpha, [[1, -1]], atol=0.2)
+    assert "y has wild values in 1 of the units: 3" in " ".join(fit.findings)
