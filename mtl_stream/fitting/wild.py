@@ -12,7 +12,7 @@ import numpy as np
 from mtl_stream.mixed.noise import fence
 from mtl_stream.summaries.moments import Moments, packed, pair_places
 
-LEAST_SUSPECT = 4.0  # a suspect is only tested, so it takes little to be one
+LEAST_SUSPECT = 2.0  # a suspect is only tested, so it takes little to be one
 _LEAST_FAR = 1000.0  # a response that no residual can test takes much more
 _REJECTED = 5.0  # standard deviations from the others' coefficient
 _ODDS = 20.0  # by which a coefficient of zero must beat the others'
