@@ -27,6 +27,10 @@ class Numerals(Coded):
     """Text such as `0101`, which is itself as an id and a number otherwise."""
 
 
+class Ordered(Coded):
+    """A category whose `values` run from the lowest to the highest."""
+
+
 @dataclass(frozen=True)
 class ModelDates(Coded):
     """Dates as text such as `2001-02-30 12:00:00`, on a calendar that is not the Gregorian."""

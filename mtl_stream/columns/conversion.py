@@ -18,6 +18,7 @@ from mtl_stream.columns.blocks import (
     Column,
     ModelDates,
     Numerals,
+    Ordered,
     Role,
     Roles,
     decoded,
@@ -108,7 +109,8 @@ def from_arrow(array: pa.Array | pa.ChunkedArray, name: str, role: Role) -> Colu
     if pa.types.is_dictionary(kind):
         if array.dictionary.null_count:
             array = array.dictionary_decode().dictionary_encode()
-        return Coded(codes_of(array), _levels(array.dictionary, name))
+        coded = Ordered if array.type.ordered else Coded
+        return coded(codes_of(array), _levels(array.dictionary, name))
     if is_text(kind):
         return from_arrow(pc.dictionary_encode(array), name, role)
     if pa.types.is_null(kind) or pa.types.is_float16(kind):
@@ -175,9 +177,8 @@ def from_batches(batches: Iterable[pa.RecordBatch], roles: Roles) -> Iterator[Bl
         if (kind := notes.get(b"ARROW:extension:name")) and not hasattr(array, "storage"):
             details = notes.get(b"ARROW:extension:metadata", b"")
             return _from_extension(array, kind.decode(), details, name, roles[name])
-        if is_text(getattr(array.type, "value_type", array.type)) and not pa.types.is_nested(
-            array.type
-        ):
+        text = is_text(getattr(array.type, "value_type", array.type))
+        if text and not pa.types.is_nested(array.type) and not getattr(array.type, "ordered", 0):
             return shared[name](array)
         return from_arrow(array, name, roles[name])
 
@@ -232,7 +233,7 @@ def from_pandas(values: Any, name: str, role: Role) -> Column:
         levels = from_pandas(values.categories.array, name, "id")
         if isinstance(levels, ModelDates):
             return ModelDates(values.codes, decoded(levels), levels.calendar)
-        return Coded(values.codes, decoded(levels))
+        return (Ordered if values.ordered else Coded)(values.codes, decoded(levels))
     if hasattr(values, "__arrow_array__") and not isinstance(
         values.dtype, pd.IntervalDtype | pd.PeriodDtype
     ):

@@ -17,6 +17,7 @@ from mtl_stream.columns.blocks import (
     Coded,
     Column,
     ModelDates,
+    Ordered,
     decoded,
     in_use,
     length,
@@ -181,7 +182,35 @@ def _unless(absent: Any, result: Any) -> Any:
     return np.where(absent, np.nan, result) if absent.any() else result
 
 
+def _has_own_order(value: Any) -> bool:
+    return isinstance(value, Ordered) and value.values.dtype.kind == "O"
+
+
+def _ranks(value: Any, order: Ordered, node: Node) -> Any:
+    """Return the places of text, or of a column of it, in the order of a category."""
+    if isinstance(value, Coded):
+        return _by_level(value, lambda levels: _ranks(levels, order, node))
+    wanted, levels = plain_all(np.atleast_1d(value).astype(object)), plain_all(order.values)
+    places = pd.Series(range(len(levels)), levels).groupby(level=0).min().reindex(wanted)
+    if places.isna().any():
+        raise DataError(
+            f"{node.name} compares an ordered category with {places.index[places.isna()][0]!r}, "
+            f"which is not among its levels: {', '.join(levels[:12])}."
+        )
+    return places.to_numpy(float).reshape(np.shape(value))
+
+
 def _compare(op: str, left: Any, right: Any, node: Node) -> Any:
+    text = all(
+        isinstance(side, Coded) or (isinstance(side, str) and not _DATE.fullmatch(side))
+        for side in (left, right)
+    )
+    if (
+        text
+        and op not in ("==", "!=")
+        and (order := next(filter(_has_own_order, (left, right)), None))
+    ):
+        left, right = _ranks(left, order, node), _ranks(right, order, node)
     if isinstance(left, Coded) and np.ndim(right) == 0 and not isinstance(right, Coded):
         return _by_level(left, lambda levels: _compare(op, levels, right, node))
     if isinstance(right, Coded) and np.ndim(left) == 0 and not isinstance(left, Coded):

@@ -19,6 +19,7 @@ from mtl_stream.columns.blocks import (
     Column,
     ModelDates,
     Numerals,
+    Ordered,
     Role,
     Roles,
     decoded,
@@ -57,7 +58,7 @@ class Variable(ABC):
         if self.levels is None:
             column = decode(stored, self.attrs, self.name, role)
         else:
-            column = Coded(stored, self._levels)
+            column = (Ordered if self.attrs.get("ordered") else Coded)(stored, self._levels)
         if (calendar := self.attrs.get("model_calendar")) and isinstance(column, Coded):
             return ModelDates(column.codes, column.values, calendar)
         if not self.attrs.get("numerals") or role == "id" or not isinstance(column, Coded):

@@ -15,6 +15,7 @@ from mtl_stream.columns.blocks import (
     Column,
     ModelDates,
     Numerals,
+    Ordered,
     as_coded,
     length,
     missing,
@@ -80,6 +81,7 @@ class ColumnWriter:
         self._blank = True  # no value has been seen
         self._numerals = True  # all the text so far spells integers
         self._calendars: set[str | None] = set()  # None for values that are no model dates
+        self._ordered = True  # every block so far has been of an ordered category
         self._levels: dict[Any, int] = {}
         self._mapped: tuple[Any, np.ndarray] = (None, np.empty(0))
         self._buffer = np.empty(self._chunk_rows, self._form.stored)
@@ -97,6 +99,7 @@ class ColumnWriter:
             return
         self._blank = False
         self._numerals &= isinstance(column, Numerals) or not isinstance(column, Coded)
+        self._ordered &= isinstance(column, Ordered)
         self._calendars.add(column.calendar if isinstance(column, ModelDates) else None)
         self._push(self._encode(column))
 
@@ -131,6 +134,11 @@ class ColumnWriter:
                 levels = [str(v) for v in column.values] if text else list(column.values)
                 if form.coded:
                     levels = [self._levels.setdefault(v, len(self._levels)) for v in levels]
+                    if self._ordered and not self._blank and levels != sorted(levels):
+                        raise DataError(
+                            f"The order of the categories of {self.name!r} changes after row "
+                            f"{self._n_rows:,}. Give every part the same categories."
+                        )
                 self._mapped = (column.values, np.array([*levels, form.missing], form.stored))
             return self._mapped[1][column.codes]
         if isinstance(column, Coded):
@@ -222,6 +230,8 @@ class ColumnWriter:
             attrs["missing_value"] = form.missing
         if form.dtype.kind == "O" and self._numerals:
             attrs["numerals"] = True
+        if form.coded and self._ordered:
+            attrs["ordered"] = True
         if any(calendars := list(self._calendars)):
             attrs["model_calendar"] = calendars[0] if len(calendars) == 1 else "mixed"
         return form.stored, attrs, self._level_array() if form.coded else None

@@ -16,7 +16,7 @@ import pyarrow as pa
 import xarray as xr
 from dask.delayed import delayed
 
-from mtl_stream.columns.blocks import Coded, ModelDates, Roles
+from mtl_stream.columns.blocks import Coded, ModelDates, Ordered, Roles
 from mtl_stream.columns.conversion import from_arrow, from_pandas
 from mtl_stream.errors import DataError
 from mtl_stream.extras import import_extra
@@ -292,7 +292,9 @@ def _own_array(name: str, array: Any) -> Any:
 def _column(name: str, array: Any, dims: Sequence[Any] = ("__row__",)) -> XarrayVariable:
     array = _lazy_array(array) if dask.is_dask_collection(array) else _own_array(name, array)
     attrs: dict[str, Any] = (
-        {"model_calendar": array.calendar} if isinstance(array, ModelDates) else {}
+        {"model_calendar": array.calendar}
+        if isinstance(array, ModelDates)
+        else {"ordered": isinstance(array, Ordered)}
     )
     levels = None
     if isinstance(array, Coded):
