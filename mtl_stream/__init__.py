@@ -24,7 +24,7 @@ from mtl_stream.errors import (
 
 if TYPE_CHECKING:
     from mtl_stream import datasets
-    from mtl_stream.api import Fit, fit, fuse, heterogeneity, load
+    from mtl_stream.api import Fit, fit, fuse, heterogeneity, load, stability
     from mtl_stream.comparison.compare import compare
     from mtl_stream.sources.convert import convert
     from mtl_stream.streaming.summarize import summarize
@@ -53,6 +53,7 @@ __all__ = [
     "heterogeneity",
     "load",
     "merge",
+    "stability",
     "summarize",
 ]
 

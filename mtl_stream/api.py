@@ -12,7 +12,9 @@ from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.heterogeneity import judge_terms
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.fitting.supplier import SummarySupplier
+from mtl_stream.fitting.progress import StepProgress, check_progress, counting
+from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
+from mtl_stream.fitting.supplier import SummarySupplier, Supplier
 from mtl_stream.glm.supplier import GlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
@@ -164,11 +166,13 @@ def fit(
     scheduler: Any = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    search_progress: StepProgress | None = None,
 ) -> Fit:
     """Read the rows, find the subgroups and estimate the model. Return a `Fit`.
 
     `family` is "gaussian", "binomial" or "poisson", or a mapping from each unit to one of them.
-    `summarize` and `fuse` describe the other options.
+    `progress` follows the rows, as in `summarize`, and `search_progress` is `fuse`'s `progress`.
+    Those two describe the other options.
 
     >>> mtl.fit(rows, "y ~ x1 + (0 + z1 | unit)").n_subgroups
     2
@@ -179,12 +183,22 @@ def fit(
 
 
 def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: FitOptions) -> Fit:
+    with open_supplier(data, formula, family, reading, options) as supplier:
+        return Fit.of(fit_model(supplier, options))
+
+
+@contextmanager
+def open_supplier(
+    data: Any, formula: str, family: Any, reading: Reading, options: FitOptions
+) -> Iterator[Supplier]:
+    """Make the first pass over the rows, and keep them open for any further one."""
     if not is_gaussian(family):
         for name in ("holdout", "sigma2"):
             if getattr(options, name) is not None:
                 raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
         with _open_glm(data, formula, family, reading) as glm:
-            return Fit.of(fit_model(glm, options))
+            yield glm
+        return
     if options.holdout is not None:
         options.holdout.check_terms(formula)
         options.holdout.check_alike(reading.weights, False, "the rows")
@@ -192,10 +206,16 @@ def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: Fi
         with (stages := Stages()).measure("stream"):
             summaries = read(())
         # A cache is there so that the rows are not read again.
-        supplier = SummarySupplier(
+        yield SummarySupplier(
             summaries, summaries.design(), stages, None if reading.cache else read
         )
-        return Fit.of(fit_model(supplier, options))
+
+
+def summary_supplier(summaries: Summaries, formula: str | None, options: FitOptions) -> Supplier:
+    design, holdout = summaries.design(formula), options.holdout
+    if holdout is not None:
+        summaries.check_alike(holdout.weights, holdout.estimates, "the held-out ones")
+    return SummarySupplier(summaries, design, Stages())
 
 
 @contextmanager
@@ -234,6 +254,7 @@ def fuse(
     noise: str = "auto",
     group_on: str | Sequence[str] | None = None,
     holdout: Summaries | None = None,
+    progress: StepProgress | None = None,
 ) -> Fit:
     """Find the subgroups and estimate the model, from summaries alone. Return a `Fit`.
 
@@ -266,15 +287,54 @@ def fuse(
         no say.
     holdout
         Summaries of other rows. The number of components is then one that predicts them best.
+    progress
+        Called with (steps done, None), since their total is not known, and at the end with (done,
+        done). During a long step, another thread repeats the last call each second.
 
     >>> fuse(mtl.summarize(rows, formula), n_subgroups=1).sizes.tolist()
     [30]
     """
     _require_summaries(summaries, "fuse")
-    options, design = pick(FitOptions, locals()), summaries.design(formula)
-    if holdout is not None:
-        summaries.check_alike(holdout.weights, holdout.estimates, "the held-out ones")
-    return Fit.of(fit_model(SummarySupplier(summaries, design, Stages()), options))
+    options = pick(FitOptions, locals() | {"search_progress": progress})
+    return Fit.of(fit_model(summary_supplier(summaries, formula, options), options))
+
+
+@checked
+def stability(
+    summaries: Summaries,
+    *,
+    refits: int = REFITS,
+    seed: int = 0,
+    formula: str | None = None,
+    penalty: str = "mcp",
+    method: str = "refined",
+    n_subgroups: int | None = None,
+    max_subgroups: int | None = None,
+    min_subgroup_size: int = 1,
+    psi: Any = None,
+    sigma2: float | None = None,
+    noise: str = "auto",
+    group_on: str | Sequence[str] | None = None,
+    progress: StepProgress | None = None,
+) -> Stability:
+    """Return how often refits on two thirds of the units find what `fuse` finds on all.
+
+    `.share` of the refits have the same number of subgroups, and `.counts` has every number.
+    `.table` has, for each subgroup, the mean Jaccard index of its best match on the drawn units,
+    and the share of refits in which that is 0.75 or more. `progress` is called with (done, refits).
+    The other options are `fuse`'s, and `min_subgroup_size` shrinks with the draw.
+
+    >>> stability(mtl.summarize(rows, formula), refits=3).share
+    1.0
+    """
+    _require_summaries(summaries, "stability")
+    options = pick(FitOptions, locals())
+    check_draws(refits, seed)
+    check_progress(progress)
+    supplier = summary_supplier(summaries, formula, options)
+    with counting(progress, refits) as advance:
+        fitted = fit_model(supplier, options)
+        return refit(fitted, supplier.moments(), options, advance, refits, seed)
 
 
 @checked

@@ -58,7 +58,7 @@ def test_fit_takes_every_option_of_its_two_steps():
     fit, summarize, fuse = (
         set(inspect.signature(f).parameters) for f in (mtl.fit, mtl.summarize, mtl.fuse)
     )
-    assert fit == (summarize | fuse | {"family"}) - {"summaries"}
+    assert fit == (summarize | fuse | {"family", "search_progress"}) - {"summaries"}
 
 
 @pytest.mark.parametrize(

@@ -4,20 +4,24 @@ import os
 import shlex
 import sys
 from argparse import Namespace
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import mtl_stream as mtl
 from mtl_stream import datasets
-from mtl_stream.api import fit_rows
+from mtl_stream.api import open_supplier, summary_supplier
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
 from mtl_stream.cli.unit_files import read_locations, read_mapping
 from mtl_stream.errors import MtlError, StoreError
+from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.progress import counting
+from mtl_stream.fitting.stability import REFITS, refit
+from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.atomic import atomic_file, check_destination
 from mtl_stream.io.location import Location, display, locate, refuse_overlap
@@ -165,18 +169,37 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
     return options
 
 
+def _check_stability(args: Namespace) -> None:
+    if args.families or args.family not in (None, "gaussian"):
+        raise MtlError(
+            "--stability is for the gaussian family only, since each refit of a binomial or "
+            "Poisson response would read the rows again. Leave it out."
+        )
+    for name in _given(args, "labels holdout lam"):
+        raise MtlError(
+            f"--stability repeats the search on some of the units, and --{name} is for all of "
+            "them. Give one of the two."
+        )
+
+
 def fit(args: Namespace) -> Result:
+    if args.stability:
+        _check_stability(args)
     _check_fit_outputs(args)
     summaries = _saved_summaries(args)
     units = parse_formula(args.formula or summaries.formula).units
     locations, options = _locations(args, units), _model(args, summaries, units)
-    if summaries is None:
-        family, fusing = options.get("family", "gaussian"), pick(FitOptions, options)
-        with progress("Reading") as advance:
+    with progress("Reading") as advance, progress("Searching", "steps") as searching:
+        fusing = pick(FitOptions, options | {"search_progress": searching})
+        opened: AbstractContextManager[Supplier]
+        if summaries is None:
+            family = options.get("family", "gaussian")
             reading = Reading(progress=advance, **_given(args, _READING))
-            fitted = fit_rows(args.data, args.formula, family, reading, fusing)
-    else:
-        fitted = mtl.fuse(summaries, formula=args.formula, **options)
+            opened = open_supplier(args.data, args.formula, family, reading, fusing)
+        else:
+            opened = nullcontext(summary_supplier(summaries, args.formula, fusing))
+        with opened as supplier:
+            fitted = mtl.Fit.of(fit_model(supplier, fusing))
 
     writing, errors = _writing(args), {"clustered": args.clustered}
     if args.out:
@@ -189,9 +212,13 @@ def fit(args: Namespace) -> Result:
         fitted.export(args.export_unit_table, table="unit_table", **writing)
     if args.report:
         fitted.report(args.report, locations=locations, **errors, **writing)
+    stability = None
+    if args.stability:  # last, so that Ctrl-C here costs none of the outputs
+        with progress("Refitting") as advance, counting(advance, REFITS) as step:
+            stability = refit(fitted, supplier.moments(), fusing, step)
     if args.json:
-        return None, payloads.of_fit(fitted, **errors)
-    return fitted.summary(**errors), {}
+        return None, payloads.of_fit(fitted, stability=stability, **errors)
+    return fitted.summary(**errors) + f"\n\n{stability}" * args.stability, {}
 
 
 def _save_summaries(summaries: Any, args: Namespace) -> Result:

@@ -8,11 +8,12 @@ from typing import Any
 PROGRAM = "mtl-stream"
 _BAR_DELAY = 0.5  # seconds; quicker work shows no bar
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
+_COUNT_FORMAT = "{desc}: {n_fmt}{unit} [{elapsed}]"  # where the total is not known
 
 
 def note(message: str) -> None:
     """Write one line, above any bar."""
-    clear = "\r\x1b[K" if sys.stderr.isatty() else ""
+    clear = "\r\x1b[J" if sys.stderr.isatty() else ""
     print(f"{clear}{PROGRAM}: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
 
 
@@ -21,23 +22,40 @@ def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 @contextmanager
-def progress(task: str) -> Iterator[Callable[[int, int | None], None] | None]:
-    """Yield the `progress` callback that draws a bar, or None if stderr is not a terminal."""
+def progress(task: str, unit: str = "rows") -> Iterator[Callable[[int, int | None], None] | None]:
+    """Yield the `progress` callback that draws a bar, or None if stderr is not a terminal.
+
+    The bar is there only while its task is under way, so that tasks can take turns.
+    """
     if not sys.stderr.isatty():
         yield None
         return
     from tqdm import tqdm
 
-    with tqdm(desc=task, unit=" rows", unit_scale=True, leave=False, delay=_BAR_DELAY) as bar:
+    bar = None
 
-        def advance(done: int, total: int | None) -> None:
-            bar.total, bar.bar_format = total, _BAR_FORMAT if total else None
-            bar.unit_scale = not total or total > 9999
-            if done < bar.n:  # another pass has begun
-                bar.reset()
-            bar.update(done - bar.n)
+    def close() -> None:
+        nonlocal bar
+        if bar is not None:
+            bar.close()
+        bar = None
 
+    def advance(done: int, total: int | None) -> None:
+        nonlocal bar
+        if bar is None:  # with miniters=0, a call that brings no news still moves the clock
+            bar = tqdm(desc=task, unit=f" {unit}", leave=False, delay=_BAR_DELAY, miniters=0)
+        bar.total, bar.bar_format = total, _BAR_FORMAT if total else _COUNT_FORMAT
+        bar.unit_scale = (total or done) > 9999
+        if done < bar.n:  # another pass has begun
+            bar.reset()
+        bar.update(done - bar.n)
+        if done == total:
+            close()
+
+    try:
         yield advance
+    finally:
+        close()
 
 
 @contextmanager

@@ -32,8 +32,8 @@ def run_demo(**size: Any) -> tuple[str, dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="mtl-stream-demo-") as folder:
         with progress("Simulating") as advance:
             truth = simulate(os.path.join(folder, "rows.zarr"), progress=advance, **size)
-        with progress("Reading") as advance:
-            fit = api.fit(truth.data, truth.formula, progress=advance)
+        with progress("Reading") as advance, progress("Searching", "steps") as searching:
+            fit = api.fit(truth.data, truth.formula, progress=advance, search_progress=searching)
     table, placed = _beside_truth(fit, truth)
     inside = table["truth"].between(table["ci_low"], table["ci_high"]).sum()
     lines = [

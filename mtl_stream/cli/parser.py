@@ -76,7 +76,9 @@ def _add_fusing(parser: argparse.ArgumentParser) -> Any:
     add("--psi", type=_covariance, help="a known variance, or a JSON matrix, of the random effects")
     add("--sigma2", type=float, help="a known variance of the noise")
     add("--noise", choices=["auto", "unit", "common"], help="whose variance; default: auto")
-    add("--group-on", action="append", metavar="TERM", help="a term that defines the subgroups")
+    add(
+        "--group-on", action="append", metavar="TERM", help="defines the subgroups; repeat for more"
+    )
     return add
 
 
@@ -142,6 +144,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add("--families", metavar="FILE", help="each unit's family: the unit's columns, and family")
     add("--labels", metavar="FILE", help="known subgroups: the unit's columns, and subgroup")
     add("--holdout", metavar="DATA", help="choose the number of subgroups on these other rows")
+    add("--stability", action="store_true", help="tell how often refits find the same subgroups")
     add = _add_output(parser, "the Zarr store to save the fit in, for predict and report")
     add("--export", metavar="FILE", help="each unit's subgroup and coefficients: .csv or .parquet")
     add("--export-coefficients", metavar="FILE", help="the coefficient table: .csv or .parquet")

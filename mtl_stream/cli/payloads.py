@@ -10,6 +10,7 @@ import pandas as pd
 
 from mtl_stream.api import Fit
 from mtl_stream.datasets.simulation import Simulation
+from mtl_stream.fitting.stability import Stability
 from mtl_stream.report.text import findings
 from mtl_stream.summaries.summaries import Summaries
 
@@ -32,13 +33,16 @@ def to_json(payload: Mapping[str, Any]) -> str:
     return json.dumps(_plain(payload), indent=2, allow_nan=False)
 
 
-def _by_unit(values: pd.Series) -> dict[str, Any]:
-    """Key by the ids as text. Several columns are joined by ':', and their own ':' is escaped."""
-    if values.index.nlevels == 1:
-        return dict(zip(map(str, values.index), values.tolist(), strict=True))
+def _keys(units: pd.Index) -> list[str]:
+    """Return the ids as text. Several columns are joined by ':', and their own ':' is escaped."""
+    if units.nlevels == 1:
+        return list(map(str, units))
     escapes = str.maketrans({":": r"\:", "\\": r"\\"})
-    keys = (":".join(str(part).translate(escapes) for part in unit) for unit in values.index)
-    return dict(zip(keys, values.tolist(), strict=True))
+    return [":".join(str(part).translate(escapes) for part in unit) for unit in units]
+
+
+def _by_unit(values: pd.Series) -> dict[str, Any]:
+    return dict(zip(_keys(values.index), values.tolist(), strict=True))
 
 
 def _attributes(owner: Any, names: str) -> dict[str, Any]:
@@ -51,13 +55,25 @@ def of_summaries(summaries: Summaries) -> dict[str, Any]:
     }
 
 
-def of_fit(fit: Fit, *, clustered: bool | None = None) -> dict[str, Any]:
+def _of_stability(stability: Stability) -> dict[str, Any]:
+    return _attributes(stability, "refits n_drawn share counts failures") | {
+        "subgroups": stability.table.reset_index()
+    }
+
+
+def of_fit(
+    fit: Fit, *, clustered: bool | None = None, stability: Stability | None = None
+) -> dict[str, Any]:
     return {
         **_attributes(fit, "formula family method penalty n_rows n_units n_dropped n_subgroups"),
         "sizes": fit.sizes.tolist(),
+        **_attributes(fit, "n_components group_on boundaries"),
+        "outliers": _keys(fit.outliers),
+        "stability": stability and _of_stability(stability),
         "findings": findings(fit),
         **_attributes(fit, "dropped converged singular beta alpha sigma2 dispersion loglik"),
         "psi": fit.psi.to_dict(),
+        "subgroup_psi": [fit.subgroup_psi.loc[s].to_dict() for s in fit.subgroups],
         "clustered": clustered,
         "coefficients": fit.coef_table(clustered=clustered),
         "resources": fit.stages,

@@ -1,5 +1,6 @@
 """From evidence to a fitted model: find the candidate groupings, choose one and settle it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from mtl_stream.errors import ModelError
 from mtl_stream.fitting.given import by_unit
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions, check_size, require_for_fit
+from mtl_stream.fitting.progress import counting
 from mtl_stream.fitting.supplier import Supplier, warn_unconverged
 from mtl_stream.fusion.admm import pair_bytes
 from mtl_stream.fusion.candidates import Candidates, FusionPath
@@ -35,34 +37,39 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         require_memory(pair_bytes(len(units), q), what, "Use method='refined', which does not.")
 
     grouping = options.grouping(design)
-    evidence, known = supplier.prepare(options)
-    units = supplier.sample.units
-    if searches:
-        with supplier.stages.measure("fusion"):
-            found = _find_candidates(evidence, known, options, grouping)
-        found = supplier.rescore(found)
-    else:
-        given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
-        labels = pd.factorize(plain_all(np.broadcast_to(given, len(units))))[0]
-        size = int(labels.max()) + 1
-        found = Candidates({size: labels}, {size: 0.0}, FusionPath.of([], [], 0, q))
+    with counting(options.search_progress) as advance:
+        evidence, known = supplier.prepare(options)
+        units = supplier.sample.units
+        advance()
+        if searches:
+            with supplier.stages.measure("fusion"):
+                found = _find_candidates(evidence, known, options, grouping, advance)
+            found = supplier.rescore(found)
+        else:
+            given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
+            labels = pd.factorize(plain_all(np.broadcast_to(given, len(units))))[0]
+            size = int(labels.max()) + 1
+            found = Candidates({size: labels}, {size: 0.0}, FusionPath.of([], [], 0, q))
 
-    sizes = sorted(found.groupings)
-    scores = np.array([found.criterion[size] for size in sizes])
-    chosen = int(scores.argmin())
-    purpose = (
-        Purpose(asked=True)
-        if options.fixes_the_number
-        else Purpose(options.max_subgroups or len(units))
-    )
-    if options.holdout is not None:
-        others = gather_evidence(options.holdout.moments(supplier.sample.design), evidence.basis)
-        places = find_units(units, options.holdout.units)
-        solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
-        deviances = np.array([-2 * held_out(each, places, others)[0] for each in solutions])
-        chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
-        scores = deviances.sum(axis=1)
-    solution, unconverged = supplier.settle(found.groupings[sizes[chosen]], purpose)
+        sizes = sorted(found.groupings)
+        scores = np.array([found.criterion[size] for size in sizes])
+        chosen = int(scores.argmin())
+        purpose = (
+            Purpose(asked=True)
+            if options.fixes_the_number
+            else Purpose(options.max_subgroups or len(units))
+        )
+        if options.holdout is not None:
+            others = gather_evidence(
+                options.holdout.moments(supplier.sample.design), evidence.basis
+            )
+            places = find_units(units, options.holdout.units)
+            solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
+            deviances = np.array([-2 * held_out(each, places, others)[0] for each in solutions])
+            chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
+            scores = deviances.sum(axis=1)
+        solution, unconverged = supplier.settle(found.groupings[sizes[chosen]], purpose)
+        advance()
     warn_unconverged(unconverged := found.unconverged.get(sizes[chosen], unconverged))
     return Model(
         **vars(supplier.sample),
@@ -80,16 +87,20 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
 
 
 def _find_candidates(
-    evidence: Evidence, known: Known, options: FitOptions, grouping: np.ndarray
+    evidence: Evidence,
+    known: Known,
+    options: FitOptions,
+    grouping: np.ndarray,
+    advance: Callable[[], None],
 ) -> Candidates[Grouping]:
     """Return the best grouping for each number of components that the options allow."""
     forms, penalty = evidence.forms, PENALTIES[options.penalty.lower()]
     limits = options.limits(forms.n_units)
     found: Candidates[Grouping]
     if options.method == "paper":
-        found = fuse_all_pairs(forms, evidence.basis, known, penalty, limits, options.lam)
+        found = fuse_all_pairs(forms, evidence.basis, known, penalty, limits, options.lam, advance)
     else:
-        found = refine(evidence, known, penalty, limits, options.lam, grouping)
+        found = refine(evidence, known, penalty, limits, options.lam, grouping, advance)
     if not found.groupings:
         asked = ", ".join(
             f"{name}={value!s}"

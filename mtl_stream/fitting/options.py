@@ -10,6 +10,7 @@ import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError, MtlError
 from mtl_stream.fitting.given import check_mapping, check_psi
+from mtl_stream.fitting.progress import StepProgress, check_progress
 from mtl_stream.formula.design import Design
 from mtl_stream.fusion.candidates import Limits
 from mtl_stream.fusion.penalties import PENALTIES
@@ -39,6 +40,7 @@ class FitOptions:
     noise: str = "auto"
     group_on: str | Sequence[str] | None = None
     holdout: Summaries | None = None
+    search_progress: StepProgress | None = None
 
     def __post_init__(self) -> None:
         check_choice("penalty", str(self.penalty).lower(), PENALTIES)
@@ -69,6 +71,7 @@ class FitOptions:
             check_psi(self.psi)
         if not isinstance(self.holdout, Summaries | None):
             raise MtlError("holdout takes Summaries. Call summarize on the held-out rows first.")
+        check_progress(self.search_progress)
         self._check_number()
 
     def _check_number(self) -> None:

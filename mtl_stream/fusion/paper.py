@@ -1,5 +1,6 @@
 """The published method: fuse all pairs of units, and choose lambda by the modified BIC."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -42,9 +43,15 @@ def modified_bic(forms: Forms, fitted: MixedFit) -> float:
 
 
 def fuse_all_pairs(
-    forms: Forms, basis: Basis, known: Known, penalty: Penalty, limits: Limits, lam: float | None
+    forms: Forms,
+    basis: Basis,
+    known: Known,
+    penalty: Penalty,
+    limits: Limits,
+    lam: float | None,
+    advance: Callable[[], None],
 ) -> Candidates[np.ndarray]:
-    """Return the path's best grouping for each number of subgroups."""
+    """Return the path's best grouping for each number of subgroups. Each lambda calls `advance`."""
     n_units, q = forms.n_units, forms.q
     pooled = fit_mixed(forms, np.ones((1, n_units)), known)
     solver = Solver(unit_problem(forms, basis, pooled), penalty)
@@ -63,12 +70,13 @@ def fuse_all_pairs(
 
     for step in solver.path(0.9) if lam is None else [solver.solve(lam)]:
         steps.append(step)
+        advance()
         # The rest of the path, which shatters the subgroups, is the slowest and is never chosen.
         enough = min(3 * min(steps, key=score).n_subgroups + 20, n_units // 2)
         if step.n_subgroups > min(max(enough, limits.fewest), limits.most):
             break
     if limits.fewest == limits.most:
-        _bisect(solver, steps, limits.most)
+        _bisect(solver, steps, limits.most, advance)
 
     best: dict[int, Fusion] = {}
     for step in sorted(steps, key=lambda step: (score(step), not step.converged)):
@@ -84,7 +92,7 @@ def fuse_all_pairs(
     )
 
 
-def _bisect(solver: Solver, steps: list[Fusion], wanted: int) -> None:
+def _bisect(solver: Solver, steps: list[Fusion], wanted: int, advance: Callable[[], None]) -> None:
     """Add lambdas to `steps` where the path has jumped over `wanted` subgroups."""
     for _ in range(25):
         sizes = np.array([step.n_subgroups for step in steps])
@@ -92,3 +100,4 @@ def _bisect(solver: Solver, steps: list[Fusion], wanted: int) -> None:
             return
         place = int(np.argmax(sizes > wanted))
         steps.insert(place, solver.solve(float(np.sqrt(steps[place - 1].lam * steps[place].lam))))
+        advance()

@@ -1,5 +1,6 @@
 """The refined method: the fusion path proposes groupings, and the mixture settles them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -32,10 +33,11 @@ def refine(
     limits: Limits,
     lam: float | None,
     grouping: np.ndarray,
+    advance: Callable[[], None],
 ) -> Candidates[Mixture]:
     """Return the best mixture found for each number of components.
 
-    `grouping` (q,) marks the heterogeneous terms that have a say.
+    `grouping` (q,) marks the heterogeneous terms that have a say. `advance` is called at each step.
     """
     view = choose_view(evidence.forms, evidence.basis, grouping)
     all_q, q = len(grouping), int(grouping.sum())
@@ -45,12 +47,14 @@ def refine(
     sample, size = forms, max(_SAMPLE, 30 * limits.fewest)
     if forms.n_units > 1.5 * size:
         sample = forms.take(np.sort(np.random.default_rng(0).choice(forms.n_units, size, False)))
-    first = Search(sample, known, limits if sample is forms else replace(limits, min_size=1))
+    first = Search(
+        sample, known, limits if sample is forms else replace(limits, min_size=1), advance
+    )
     path = _propose(first, penalty, lam)
 
     whole = first
     if sample is not forms:
-        whole = Search(forms, known, replace(first.limits, min_size=limits.min_size))
+        whole = Search(forms, known, replace(first.limits, min_size=limits.min_size), advance)
         chosen = first.best.mixture.n_subgroups
         for size in sorted({1, chosen, chosen + 1} & first.found.keys()):
             whole.climb(moves.inside(first.found[size].mixture, first.found[size]))

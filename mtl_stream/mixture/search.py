@@ -1,5 +1,6 @@
 """The search among mixtures for the one with the lowest criterion."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +17,15 @@ FIRST_TAIL = 1 / 5
 
 
 class Search:
-    """The best mixture found so far on some units, for each number of components."""
+    """The best mixture found so far on some units, for each number of components.
 
-    def __init__(self, forms: Forms, known: Known, limits: Limits) -> None:
-        self.forms, self.known, self.limits = forms, known, limits
+    `advance` is called after each climb.
+    """
+
+    def __init__(
+        self, forms: Forms, known: Known, limits: Limits, advance: Callable[[], None]
+    ) -> None:
+        self.forms, self.known, self.limits, self._advance = forms, known, limits, advance
         self.found: dict[int, Likelihood] = {}
 
     def criterion(self, fitted: Likelihood) -> float:
@@ -59,6 +65,7 @@ class Search:
             and (size == 1 or self.too_small(fitted) is None)
         ):
             self.found[size] = fitted
+        self._advance()
         return fitted
 
     def descend(self, start: Mixture, *, patience: float = np.inf) -> None:

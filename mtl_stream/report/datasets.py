@@ -45,13 +45,21 @@ def to_xarray(fit: Model) -> "xr.Dataset":
     variables: dict[str, tuple[tuple[str, ...], np.ndarray]] = {
         "psi": (("term", "other_term"), fit.psi.to_numpy()),
         "criterion": (("candidate",), fit.selection.to_numpy()),
+        "subgroup_psi": (
+            ("subgroup", "term", "other_term"),
+            fit.subgroup_psi.to_numpy().reshape(fit.n_subgroups, *fit.psi.shape),
+        ),
+        "group_on": (("term",), fit.psi.index.isin(fit.group_on or fit.psi.index)),
     }
+    for column, series in fit.boundaries.items():
+        variables[f"boundary_{column}"] = (("boundary",), series.to_numpy())
     for column in ("estimate", "std_error", "p_value", "ci_low", "ci_high"):
         suffix, values = "" if column == "estimate" else f"_{column}", table[column].to_numpy()
         variables[f"beta{suffix}"] = (("global_term",), values[:p])
         variables[f"alpha{suffix}"] = (("subgroup", "term"), values[p:].reshape(fit.alpha.shape))
     by_unit = {
         "labels": ((), fit.labels.to_numpy()),
+        "outlier": ((), fit.solution.units.outlying),
         "count": ((), fit.count),
         "membership": (("subgroup",), fit.membership.to_numpy()),
         "unit_coefs": (("term",), fit.unit_coefs.to_numpy()),
@@ -69,11 +77,12 @@ def to_xarray(fit: Model) -> "xr.Dataset":
         "term": terms,
         "other_term": terms,
         "global_term": np.array(fit.design.common, str),
-        "candidate": fit.candidates,
+        "candidate": ("candidate", fit.candidates, {"long_name": "number of components"}),
         **(fit.grid or encode_index(fit.units, "unit")),
     }
     names = ("formula", "family", "method", "penalty", "n_rows", "n_dropped", "sigma2", "loglik")
     attrs = {name: getattr(fit, name) for name in names}
+    attrs |= {"n_components": fit.n_components}
     attrs |= {"singular": int(fit.singular), "converged": int(fit.converged)}
     path = path_dataset(fit)
     renamed = path.rename({name: f"path_{name}" for name in path.data_vars})

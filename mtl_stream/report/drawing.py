@@ -131,6 +131,12 @@ def scatter(axes: Any, x: np.ndarray, y: np.ndarray, labels: np.ndarray, area: f
         )
 
 
+def cross_out(axes: Any, x: Any, y: Any) -> None:
+    """Mark outliers. A cross on the edge of the axes shows whole."""
+    if len(x):
+        axes.plot(x, y, "x", color=INK, markersize=7, clip_on=False, zorder=4, gid="outliers")
+
+
 def legend(figure: Any, sizes: Any) -> None:
     """List the subgroups and their sizes below the plot."""
     from matplotlib.patches import Patch

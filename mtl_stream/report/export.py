@@ -10,16 +10,19 @@ from mtl_stream.model.inference import coef_table, unit_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 
+_TABLES = ("units", "unit_table", "coefficients", "membership", "boundaries", "subgroup_psi")
+
 
 def units_overview(fit: Model) -> pd.DataFrame:
-    """Return the unit's columns, `subgroup`, its `probability`, `n_rows` and each coefficient."""
+    """Return the unit's columns, `subgroup`, its `probability`, `n_rows`, each term, `outlier`."""
     probabilities = fit.solution.units.probabilities
     facts = {
         "subgroup": fit.labels.to_numpy(),
         "probability": np.ones(fit.n_units) if probabilities is None else probabilities.max(axis=1),
         "n_estimates" if fit.estimates else "n_rows": fit.count,
     }
-    return beside_ids(fit.units, pd.DataFrame(facts), fit.unit_coefs)
+    outlier = pd.DataFrame({"outlier": fit.solution.units.outlying})
+    return beside_ids(fit.units, pd.DataFrame(facts), fit.unit_coefs, outlier)
 
 
 @checked
@@ -35,19 +38,24 @@ def export(
     """Write a table as .csv, .csv.gz or .parquet.
 
     `table` is "units" (each unit's subgroup and coefficients), "coefficients" (`coef_table`, to
-    which `clustered` goes), "unit_table", or "membership" (each unit's probability of each
-    subgroup).
+    which `clustered` goes), "unit_table", "membership" (each unit's probability of each
+    subgroup), "boundaries" or "subgroup_psi".
 
     >>> fit.export("units.csv")
     """
-    check_choice("table", table, ("units", "unit_table", "coefficients", "membership"))
+    check_choice("table", table, _TABLES)
     if table == "units":
         frame = units_overview(fit)
     elif table == "unit_table":
         frame = unit_table(fit)
     elif table == "coefficients":
         frame = coef_table(fit, clustered=clustered)
+    elif table == "boundaries":
+        frame = fit.boundaries
+    elif table == "subgroup_psi":
+        frame = beside_ids(fit.subgroup_psi.index, fit.subgroup_psi)
     else:
         frame = beside_ids(fit.units, fit.membership.add_prefix("subgroup_"))
-    batches = pa.Table.from_pandas(frame, preserve_index=False).to_batches()
+    arrow = pa.Table.from_pandas(frame, preserve_index=False)
+    batches = arrow.to_batches() or [pa.RecordBatch.from_pylist([], arrow.schema)]  # for a header
     write_table(batches, locate(path, storage_options), overwrite=overwrite)

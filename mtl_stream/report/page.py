@@ -91,6 +91,28 @@ def _coefficients(fit: Model, clustered: bool | None, most: int | None = None) -
     return [*parts, _tag("p", _tag("small", note))]
 
 
+def _shape(fit: Model) -> list[_Markup]:
+    """Return the tables of the valleys between the subgroups, and of the spread within each."""
+    parts = []
+    if valleys := [
+        [_subgroup(one), _subgroup(other), f"{height:.0%}", f"{evidence:,.0f}"]
+        for one, other, evidence, height in fit.boundaries.itertuples(index=False)
+    ]:
+        note = (
+            "The height is the valley's density as a share of the lower peak's. The evidence is "
+            "twice the log-likelihood that it gains over a single peak."
+        )
+        header = ["subgroup", "neighbour", "height of the valley", "evidence"]
+        parts += [_tag("h2", "Boundaries"), _table(header, valleys), _tag("p", _tag("small", note))]
+    variances = np.einsum("saa->sa", fit.subgroup_psi.to_numpy().reshape(-1, *fit.psi.shape))
+    spreads = [
+        [_subgroup(s), *map(_number, row)] for s, row in enumerate(np.sqrt(variances.clip(0)))
+    ]
+    note = "The standard deviation of units' coefficients around their own subgroup's."
+    table = _table(["subgroup", *fit.design.heterogeneous], spreads)
+    return [*parts, _tag("h2", "Spread within subgroups"), table, _tag("p", _tag("small", note))]
+
+
 def _p_value(value: float) -> str:
     return "<0.001" if value < 0.001 else _NO_NUMBER if np.isnan(value) else f"{value:.3f}"
 
@@ -125,7 +147,7 @@ def _figures(fit: Model, locations: pd.DataFrame | None, clustered: bool | None)
         ),
     ]
     if len(fit.fusion_path.lam):
-        caption = "How units fuse as the penalty grows, and how each number of subgroups scored."
+        caption = "How units fuse as the penalty grows, and how each number of components scored."
         figures.append((plot.path(), caption))
     return [
         _tag(
@@ -154,6 +176,8 @@ def _details(fit: Model) -> list[_Markup]:
     if fit.estimates:
         facts = [("Estimates used", f"{fit.n_rows:,}")]
     facts += [("Method", method), ("Converged", "yes" if fit.converged else "NO")]
+    if fit.n_components > fit.n_subgroups:
+        facts.append(("Normal components that describe the units", f"{fit.n_components}"))
     if len(path.lam):
         facts.append(("Lambdas that converged", f"{path.converged.sum()} of {len(path.lam)}"))
     if np.isfinite(fit.loglik):
@@ -175,6 +199,8 @@ def _details(fit: Model) -> list[_Markup]:
 def _units_json(fit: Model) -> _Markup:
     """Return the table of units by column. Ids are text, since JavaScript would round long ones."""
     table, n_ids = units_overview(fit), fit.units.nlevels
+    if not len(fit.outliers):
+        table = table.iloc[:, :-1]
     columns = []
     for place, (_, column) in enumerate(table.items()):
         if place < n_ids:
@@ -220,6 +246,7 @@ def report(
         answer=escape(text.answer(fit)),
         summary=_model(fit) + _findings(fit),
         coefficients="".join(_coefficients(fit, clustered)),
+        shape="".join(_shape(fit)),
         figures="".join(figures),
         details="".join(_details(fit)),
         units=_units_json(fit),

@@ -123,13 +123,18 @@ class Plots:
 
         The default is the four terms in which subgroups differ most. The estimates come from each
         unit's rows alone; with `shrunk`, or if most units have too few rows, from `unit_coefs`.
+        Crosses mark `fit.outliers`, at the edge if they lie beyond it.
         """
         fit, terms = self._fit, self._terms(terms, _PAIRED_TERMS)
         if shrunk is None:
             shrunk = bool(fit.unit_estimates[terms].isna().any(axis=1).mean() > 0.5)
         table = (fit.unit_coefs if shrunk else fit.unit_estimates)[terms]
         labels, alpha = fit.labels.to_numpy(), fit.alpha
-        limits = {term: span(table[term].to_numpy(), alpha[term].to_numpy()) for term in terms}
+        outlying = fit.solution.units.outlying
+        limits = {
+            term: span(table[term].to_numpy()[~outlying], alpha[term].to_numpy()) for term in terms
+        }
+        crosses = {term: table[term][outlying].clip(*limits[term]) for term in terms}
         pairs = list(combinations(terms, 2))
         rows, across = drawing.even_columns(len(pairs) or 1, 3)
         height = {0: 3.6, 1: 5.2}.get(len(pairs), 2.9 * rows + 0.3)
@@ -137,15 +142,21 @@ class Plots:
         all_axes = panels(figure, len(pairs) or 1, across)
         if not pairs:
             self._draw_histogram(all_axes[0], table[terms[0]], limits[terms[0]])
+            drawing.cross_out(all_axes[0], crosses[terms[0]], np.zeros(outlying.sum()))
         for axes, (x, y) in zip(all_axes, pairs, strict=False):
             drawing.scatter(axes, table[x].to_numpy(), table[y].to_numpy(), labels, 8000 / across)
             axes.set(xlabel=literal(x), ylabel=literal(y), xlim=limits[x], ylim=limits[y])
+            drawing.cross_out(axes, crosses[x], crosses[y])
             drawing.number_subgroups(axes, alpha[[x, y]].to_numpy())
 
         shown = np.all([table[term].between(*limits[term]) for term in terms], axis=0)
         title = "Units' coefficients, " + ("after pooling" if shrunk else "from their own rows")
-        if hidden := np.count_nonzero(~shown):
+        if hidden := np.count_nonzero(~shown & ~outlying):
             title += f" ({hidden:,} are off the scale or have too few rows)"
+        if outlying.any():
+            title += (
+                f"\nCrosses mark outliers ({outlying.sum():,}), at the edge if they lie beyond it"
+            )
         figure.suptitle(title, x=0.01, ha="left", size=10)
         drawing.legend(figure, fit.sizes)
         return figure

@@ -215,7 +215,7 @@ def test_a_warning_is_one_line(run, fit, monkeypatch):
         warnings.warn("It reached its cap.", mtl.ConvergenceWarning, stacklevel=1)
         return fit
 
-    monkeypatch.setattr("mtl_stream.cli.commands.fit_rows", unconverged)
+    monkeypatch.setattr("mtl_stream.cli.commands.fit_model", unconverged)
     assert run(FIT)[1] == ["mtl-stream: warning: It reached its cap."]
 
 

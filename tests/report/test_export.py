@@ -42,7 +42,7 @@ def test_no_csv_cell_is_a_formula(fit, tmp_path, table, marked):
 def test_names_that_clash_are_all_kept(tmp_path):
     rows = draw().rename(columns={"unit": "subgroup", "z": "probability"})
     mtl.fit(rows, "y ~ (0 + probability | subgroup)", n_subgroups=1).export(tmp_path / "t.csv")
-    header = ["subgroup", "subgroup_", "probability", "n_rows", "probability_"]
+    header = ["subgroup", "subgroup_", "probability", "n_rows", "probability_", "outlier"]
     assert list(pd.read_csv(tmp_path / "t.csv")) == header
 
 

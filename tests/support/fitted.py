@@ -42,3 +42,9 @@ def grid(n_lat=6, n_lon=8, n_times=25):
 
 
 GRID_FORMULA = "y ~ x + (1 + z | lat:lon)"
+
+
+def erratic_rows():
+    """Return rows of three subgroups in which the slope of unit 7 is far from them all."""
+    rows = draw(n_units=150)
+    return rows.assign(y=rows["y"] - 25 * rows["z"] * (rows["unit"] == 7))

@@ -17,6 +17,7 @@ let start = 0;
 // One number of decimals for a column: enough for three digits of its range.
 function formatOf(column, place) {
   if (place <= nIds) return String;
+  if (typeof column[0] === "boolean") return (value) => (value ? "yes" : "");
   const low = column.reduce((a, b) => Math.min(a, b ?? a), Infinity);
   const high = column.reduce((a, b) => Math.max(a, b ?? a), -Infinity);
   const natural = 2 - Math.floor(Math.log10(high - low || Math.abs(high) || 1));
