@@ -79,7 +79,9 @@ class _Landscape:
             far = (1 - t) * squares[:, None] + t * squares - t * (1 - t) * squares[:, :, None]
             logs = np.log(self._mixture.share + 1e-300) - far / 2
             lowest = np.minimum(lowest, np.logaddexp.reduce(logs, axis=2))
-        return np.asarray(lowest)
+        # Two with a third between them are no neighbours, though their line has the same saddle.
+        between = (squares[:, None] + squares < squares[:, :, None] * (1 - 1e-9)).any(axis=2)
+        return np.where(between, -np.inf, lowest)
 
     def _links(self) -> list[tuple[int, int]]:
         """Return the pairs that link all components by the highest saddles, the highest first."""
