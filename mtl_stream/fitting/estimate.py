@@ -12,7 +12,7 @@ from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.effects import own_spread, unit_effects
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
-from mtl_stream.mixed.gls import indicator, solve_gls
+from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.reml import Known, fit_mixed
 from mtl_stream.mixed.sandwich import Errors, Sandwich
@@ -109,13 +109,15 @@ def estimate(
         components=components,
         mixture=mixture or plain,
         units=replace(
-            _unshrunk(units, forms, population, members.outliers),
+            units.with_outliers(forms, population, members.outliers),
             labels=members.labels,
             probabilities=None if members.found is None else membership.T,
         ),
         loglik=float(loglik + gain),
         singular=fitted.singular,
         converged=fitted.converged,
+        # Other families (which use no REML) iterate on new units, and a free one would run off.
+        seeks_outliers=members.seeks_outliers and known.restricted,
     )
     return Estimate(solution, partial(Sandwich, trusted, fitted.factor, gls, membership, spread))
 
@@ -134,17 +136,6 @@ def _fit_components(
         fitted.sigma2 * fitted.gls.inverse,
         members.subgroup,
     )
-
-
-def _unshrunk(units: Units, forms: Forms, population: Population, outliers: np.ndarray) -> Units:
-    """Let outliers keep their own coefficients, wherever their rows tell them."""
-    if not outliers.any():
-        return units
-    theta, own = units.theta.copy(), forms.take(np.flatnonzero(outliers))
-    wide = 1e3 * square_root(np.linalg.pinv(population.precision * population.sigma2))
-    membership = indicator(units.labels[outliers], len(population.alpha))
-    theta[outliers] = unit_effects(own, membership, population.alpha, population.beta, wide).theta
-    return replace(units, theta=theta, outlying=outliers, information=units.information * ~outliers)
 
 
 def _degrees_of_freedom(evidence: Evidence, known: Known, n_subgroups: int) -> np.ndarray:

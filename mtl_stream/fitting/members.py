@@ -9,7 +9,7 @@ from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Membership, indicator
 from mtl_stream.mixture.joining import Partition, find_subgroups
 from mtl_stream.mixture.likelihood import Mixture, Posterior, posterior
-from mtl_stream.mixture.tiers import cut_tiers
+from mtl_stream.mixture.tiers import cut_tiers, tier_mixture
 
 # Each unit's subgroup: (M,) certain labels from 0 to S - 1, or a mixture that gives probabilities.
 Grouping: TypeAlias = np.ndarray | Mixture
@@ -22,6 +22,7 @@ class Purpose(NamedTuple):
 
     most: int = 0  # they are joined into the subgroups that valleys part, at most this many
     asked: bool = False  # the user asked for as many subgroups, so none may be empty
+    least: int = 1  # nor hold fewer units than this
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Members:
     boundaries: np.ndarray  # as in `Partition`
     mixture: Mixture | None = None  # with its components in the order of `within`
     found: Posterior | None = None  # None where the labels are certain
+    seeks_outliers: bool = False
 
     @property
     def is_joined(self) -> bool:
@@ -62,11 +64,17 @@ class Members:
             return cls.certain(grouping)
         found, size = posterior(forms, grouping), grouping.n_subgroups
         partition = Partition.unjoined(size, forms.n_units)
+        labels = found.membership.argmax(axis=0)
         if purpose.most:
-            labels = found.membership.argmax(axis=0)
             partition = find_subgroups(grouping.sees(forms), grouping, labels, purpose.most)
-        elif purpose.asked and found.membership.max(axis=1).min() < _SURE:
-            return cls.certain(cut_tiers(forms, grouping, found.membership))
+        elif purpose.asked and (
+            found.membership.max(axis=1).min() < _SURE
+            or np.bincount(labels, minlength=size).min() < purpose.least
+        ):
+            tiers = cls.certain(cut_tiers(forms, grouping, purpose.least))
+            if not grouping.view.size:
+                return tiers
+            return replace(tiers, mixture=tier_mixture(forms, grouping, tiers.labels))
         return _arranged(grouping, found, partition, drop=purpose.most > 0)
 
 
@@ -97,6 +105,7 @@ def _arranged(mixture: Mixture, found: Posterior, partition: Partition, *, drop:
         boundaries[np.lexsort(boundaries[:, 1::-1].T)],
         mixture,
         None if len(within) == 1 and not outliers.any() else found,
+        drop,
     )
 
 

@@ -98,6 +98,7 @@ def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
     basis, population, units = fit.solution.basis, fit.solution.population, fit.solution.units
     q, split, borrowed = basis.q, population.alpha.size, units.borrowed
     spread = fit.solution.components.theta_covariance(units.within(fit.n_components), borrowed)
+    spread += fit.solution.outlier_noise()
     # The weight on the subgroup is itself estimated (Prasad and Rao's term, for even units).
     doubt = 2 * (q + 1) / fit.n_units * np.linalg.pinv(population.precision, hermitian=True)
     variance = np.einsum("maa->ma", basis.psi(spread + borrowed @ doubt @ borrowed.mT))

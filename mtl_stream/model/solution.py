@@ -12,7 +12,10 @@ from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Membership, indicator
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
+from mtl_stream.mixture.joining import _Landscape
 from mtl_stream.mixture.likelihood import Mixture, posterior
+
+_FREE = 1e6  # an outlier's prior variance, in those of a usual unit's estimate
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Population:
     @property
     def psi(self) -> np.ndarray:
         return self.sigma2 * self.factor @ self.factor.T
+
+    @property
+    def free_psi(self) -> np.ndarray:
+        """An outlier's Psi: so wide that it shrinks nothing that its rows tell."""
+        return _FREE * np.linalg.pinv(self.precision, hermitian=True)
 
     def as_mixture(self) -> Mixture:
         return Mixture(self.alpha, self.beta, self.share, self.factor, self.sigma2)
@@ -134,6 +142,22 @@ class Units:
             noise.df,
         )
 
+    def with_outliers(self, forms: Forms, population: Population, far: np.ndarray) -> "Units":
+        """Let the units that are `far` (M,) keep their own coefficients, where rows tell them."""
+        if not far.any():
+            return self
+        own, theta, borrowed = (
+            forms.take(np.flatnonzero(far)),
+            self.theta.copy(),
+            self.borrowed.copy(),
+        )
+        membership = indicator(self.labels[far], len(population.alpha))
+        factor = square_root(population.free_psi / population.sigma2)
+        effects = unit_effects(own, membership, population.alpha, population.beta, factor)
+        theta[far], borrowed[far] = effects.theta, effects.borrowed
+        information = self.information * ~far
+        return replace(self, theta=theta, borrowed=borrowed, outlying=far, information=information)
+
     def membership(self, n_subgroups: int) -> Membership:
         """Return (S, M) the probabilities."""
         if self.probabilities is None:
@@ -155,6 +179,7 @@ class Solution:
     loglik: float
     singular: bool
     converged: bool
+    seeks_outliers: bool  # among new units too
 
     def with_errors(self, **errors: Any) -> "Solution":
         """Return the solution with other errors in its population."""
@@ -162,6 +187,16 @@ class Solution:
         if len(components.alpha) == len(population.alpha):
             components = Components.of(population)
         return replace(self, population=population, components=components)
+
+    def outlier_noise(self) -> np.ndarray:
+        """Return (M, q, q) the variance that noise gives an outlier's theta, and 0 for the rest.
+
+        Outliers borrow next to nothing, so `theta_covariance` gives them next to none.
+        """
+        far, noise = self.units.outlying, np.zeros_like(self.units.borrowed)
+        borrowed = self.units.borrowed[far]
+        noise[far] = borrowed @ self.population.free_psi @ (np.eye(self.basis.q) - borrowed).mT
+        return noise
 
     def unidentified(self) -> np.ndarray:
         """Return (S, q) whether a subgroup's rows leave one of its coefficients undetermined."""
@@ -178,4 +213,9 @@ class Solution:
         factor = square_root(components.psi / population.sigma2)
         effects = unit_effects(forms, within, components.alpha, population.beta, factor)
         membership = indicator(components.subgroup, len(population.alpha)) @ within
-        return Units.of(forms, population.beta, effects, membership, within, noise)
+        units = Units.of(forms, population.beta, effects, membership, within, noise)
+        if not self.seeks_outliers:
+            return units
+        landscape = _Landscape(self.mixture.sees(forms), self.mixture, within.argmax(axis=0))
+        far = landscape.outliers(components.subgroup, np.ones(len(within), bool))
+        return units.with_outliers(forms, population, far)

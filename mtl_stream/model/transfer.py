@@ -95,7 +95,8 @@ def held_out(
     offsets = rows[:, :, q:] @ np.append(-population.beta, 1.0)
     errors = offsets[:, :, None] - rows[:, :, :q] @ means.mT
     variance = sigma2 * ratio[:, None, None]
-    spread = np.eye(q) + rows[:, :, :q] @ borrowed @ components.psi @ rows[:, :, :q].mT / variance
+    doubt = borrowed @ components.psi + seen[:, None, None] * solution.outlier_noise()[places]
+    spread = np.eye(q) + rows[:, :, :q] @ doubt @ rows[:, :, :q].mT / variance
     distance = (errors * np.linalg.solve(spread, errors) / variance).sum(axis=1)
     density += logsumexp(-distance / 2, b=membership, axis=1) - np.linalg.slogdet(spread)[1] / 2
     density -= forms.rank * np.log(2 * np.pi * ratio) / 2

@@ -85,7 +85,10 @@ def _coefficients(fit: Model, level: str, spread: bool) -> tuple[np.ndarray, np.
     theta = np.concatenate([group[0] for group in groups])
     if not spread:
         return theta, None
-    return theta, np.concatenate([components.theta_covariance(*group[1:]) for group in groups])
+    covariance = np.concatenate([components.theta_covariance(*group[1:]) for group in groups])
+    if level == "unit":
+        covariance[:-1] += fit.solution.outlier_noise()
+    return theta, covariance
 
 
 def _noise(fit: Model, level: str, interval: float) -> np.ndarray:

@@ -44,19 +44,20 @@ def _about_the_subgroups(fit: Model) -> list[str]:
     if fit.group_on:
         notes.append(f"Only {', '.join(fit.group_on)} had a say in the subgroups.")
     if len(boundaries):
-        which = "The weakest are" if len(boundaries) < fit.n_subgroups - 1 else "Between"
+        which = "The weakest are between" if len(boundaries) < fit.n_subgroups - 1 else "Between"
         valleys = "; ".join(
-            f"{a} and {b}, {height:.0%} and {evidence:,.0f}"
+            f"{a} and {b}: evidence {evidence:,.0f}, height {height:.0%}"
             for a, b, evidence, height in boundaries.itertuples(index=False)
         )
         notes.append(
-            "A valley parts each subgroup from its neighbour. Here are its height, as a share of "
-            f"the lower peak, and its evidence (chance gives up to about 8). {which} {valleys}."
+            "A valley parts each subgroup from its neighbour (evidence up to about 8 can be "
+            f"chance, and height is a share of the lower peak). {which} {valleys}."
         )
     elif fit.n_subgroups > 1:
         distances = fit.separation.to_numpy() + np.diag(np.full(fit.n_subgroups, np.inf))
         one, other = sorted(np.unravel_index(distances.argmin(), distances.shape))
         origin = "asked for, not found" if fit.chosen_by == "user" else "not tested for valleys"
+        origin = "given, not found" if fit.method == "labels" else origin
         notes.append(
             f"These subgroups were {origin}. The closest, {one} and {other}, are "
             f"{distances.min():.1f} standard deviations apart."
