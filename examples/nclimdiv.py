@@ -56,7 +56,7 @@ def main():
 
     fit = mtl.fuse(summaries)
     show("Global coefficients", pd.DataFrame({"ours": fit.beta, "Table 3": PAPER_BETA}))
-    show(f"The data choose {fit.n_subgroups} subgroups", subgroups(fit))
+    show(" ".join(fit.findings[:1]), subgroups(fit))
 
     five = subgroups(mtl.fuse(summaries, n_subgroups=5))
     beside = pd.concat({"ours": five, "Table 3": PAPER_ALPHA}, axis=1)

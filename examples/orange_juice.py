@@ -13,25 +13,18 @@ import pandas as pd
 
 import mtl_stream as mtl
 
-# Sales and prices are logarithms, so the coefficient of `price` is an elasticity. It alone is in
-# the bar: with the intercept there too, stores would also be grouped by their size.
-FORMULA = "sales ~ 0 + rivals + deal + feat + (0 + price | store)"
-MEASURED = ["sales", "price", "rivals", "deal", "feat"]
-TIERS = ["most sensitive", "middle", "least sensitive"]
+# The coefficient of log(price) is an elasticity. Each store has its own level for each brand, so a
+# brand is compared only with itself. With group_on, those levels have no say in the subgroups.
+FORMULA = "logmove ~ log(rivals) + deal + feat + (1 + factor(brand) + log(price) | store)"
+PRICE = "log(price)"
 
 
 def read_sales(path: str) -> pd.DataFrame:
-    """Return log sales, the brand's log price, its rivals' mean log price, and the promotions."""
+    """Return the table with each brand's own price, and the geometric mean of its rivals'."""
     table = pd.read_csv(path)
-    prices = np.log(table[[f"price{brand}" for brand in range(1, 12)]].to_numpy())
+    prices = table[[f"price{brand}" for brand in range(1, 12)]].to_numpy()
     own = prices[np.arange(len(table)), table["brand"] - 1]
-    return table.assign(sales=table["logmove"], price=own, rivals=(prices.sum(axis=1) - own) / 10)
-
-
-def within_brands(table: pd.DataFrame) -> pd.DataFrame:
-    """Compare a brand only with itself in one store, since brands differ in more than price."""
-    centred = table[MEASURED] - table.groupby(["store", "brand"])[MEASURED].transform("mean")
-    return centred.assign(store=table["store"])
+    return table.assign(price=own, rivals=(prices.prod(axis=1) / own) ** (1 / 10))
 
 
 def describe(elasticities: pd.Series) -> str:
@@ -46,32 +39,24 @@ def main() -> None:
     args = parser.parse_args()
     table = read_sales(args.csv)
 
-    fit = mtl.fit(within_brands(table), FORMULA)
+    fit = mtl.fit(table, FORMULA, group_on=PRICE)
     print(fit.summary())
-    elasticity = fit.unit_coefs["price"].sort_values()
+    elasticity = fit.unit_coefs[PRICE].sort_values()
     print(f"\nMost sensitive:  {describe(elasticity.head(4))}")
     print(f"Least sensitive: {describe(elasticity.tail(4)[::-1])}")
 
-    # Stores can differ without forming groups. If the differences are real, a ranking from the
-    # early weeks holds in the later ones. Tiers chosen without the later weeks can be tested there.
+    # Stores can differ without forming subgroups. If the differences are real, tiers from the early
+    # weeks hold in the later ones. They were chosen without those weeks, so can be tested there.
     is_early = table["week"] <= table["week"].median()
-    early, late = (
-        mtl.summarize(within_brands(table[rows]), FORMULA) for rows in (is_early, ~is_early)
-    )
-    first, second = (
-        mtl.fuse(half, n_subgroups=1).unit_estimates["price"] for half in (early, late)
-    )
-    tiers = pd.qcut(first, len(TIERS), labels=TIERS)
-    tested = mtl.fuse(late, labels=tiers)
-    by_subgroup = tested.coef_table().dropna(subset="subgroup").set_index("subgroup")
-    print(
-        f"\nStores' elasticities in the early and late weeks correlate at {first.corr(second):.2f}."
-    )
-    print("Thirds of the stores by the early weeks, with their elasticity in the late weeks:")
-    for tier, stores in tiers.groupby(tiers, observed=True).groups.items():
-        row = by_subgroup.loc[tested.labels[stores[0]]]
-        print(f"  {tier:15} {row.estimate:.2f} ({row.ci_low:.2f} to {row.ci_high:.2f})")
-        print(f"    stores {' '.join(map(str, stores))}")
+    tiers = mtl.fit(table[is_early], FORMULA, group_on=PRICE, n_subgroups=3)
+    tested = mtl.fit(table[~is_early], FORMULA, labels=tiers.labels)
+    late = tested.coef_table().query("term == @PRICE").set_index("subgroup")
+    print("\nThree tiers from the early weeks, with their elasticity then and in the late weeks:")
+    for tier, early in tiers.alpha[PRICE].sort_values().items():
+        stores = tiers.units[tiers.labels == tier]
+        row = late.loc[tested.labels[stores[0]]]
+        print(f"  {early:.2f}, then {row.estimate:.2f} ({row.ci_low:.2f} to {row.ci_high:.2f})")
+        print(f"    {len(stores)} stores: {' '.join(map(str, stores))}")
 
     title = "Which stores share a price sensitivity?"
     fit.report(args.report, title=title, clustered=True, overwrite=args.overwrite)

@@ -14,6 +14,7 @@ FITS = {
     "paper, 5 subgroups asked for": {"method": "paper", "n_subgroups": 5},
     "paper": {"method": "paper"},
     "default": {},
+    "default, 5 subgroups asked for": {"n_subgroups": 5},
 }
 # Table 3 of the paper. Each subgroup has its divisions, intercept, pcpn and zndx.
 PUBLISHED_BETA = [18.26, 4.06, -15.12, 0.18, 0.20]
@@ -25,7 +26,6 @@ PUBLISHED_SUBGROUPS = [
     (11, 9.90, 9.14, -6.54),
 ]
 COLOURS = ["tab:red", "tab:blue", "tab:green", "tab:purple", "tab:orange"]
-COLOURS += ["tab:brown", "tab:pink", "tab:olive", "tab:cyan", "tab:gray"]
 
 
 def fit_divisions(folder: Path) -> dict[str, mtl.Fit]:
@@ -49,7 +49,7 @@ def tables(fits: dict[str, mtl.Fit]) -> str:
     subgroups = [
         {"Subgroup": colour[4:], f"Ours, {name}": cell(*ours), "As published": cell(*theirs)}
         for colour, ours, theirs in zip(
-            COLOURS[:5], _warmest_first(five).to_numpy(), PUBLISHED_SUBGROUPS, strict=True
+            COLOURS, _warmest_first(five).to_numpy(), PUBLISHED_SUBGROUPS, strict=True
         )
     ]
     return f"{markdown(common)}\n\n{markdown(subgroups)}"
@@ -57,14 +57,13 @@ def tables(fits: dict[str, mtl.Fit]) -> str:
 
 def map_figure(fits: dict[str, mtl.Fit], folder: Path) -> Figure:
     centroids = pd.read_csv(folder / "divisions.csv", dtype={"division": str}, index_col="division")
-    figure, shown = Figure((9.5, 3.1), layout="constrained"), [next(iter(fits)), "default"]
+    figure = Figure((9.5, 3.1), layout="constrained")
+    shown = [name for name in fits if "n_subgroups" in FITS[name]]
     for axes, name in zip(figure.subplots(1, 2, sharey=True), shown, strict=True):
         fit = fits[name]
         for rank, subgroup in enumerate(_warmest_first(fit).index):
             places = centroids.loc[fit.units[fit.labels == subgroup]]
-            marker = "o^sD"[rank // len(COLOURS)]
-            axes.scatter(places["lon"], places["lat"], 16, COLOURS[rank % len(COLOURS)], marker)
-        title = name if "subgroups" in name else f"{name}, {fit.n_subgroups} subgroups found"
-        axes.set(title=title, xlabel="longitude", aspect=1.3)
+            axes.scatter(places["lon"], places["lat"], 16, COLOURS[rank])
+        axes.set(title=name, xlabel="longitude", aspect=1.3)
     figure.axes[0].set_ylabel("latitude")
     return figure

@@ -21,10 +21,12 @@ def test_the_stores_form_a_continuum(tmp_path, monkeypatch, capsys):
     assert "There are no subgroups" in printed
     assert "There are no subgroups" in page.read_text()
 
-    rows = example["within_brands"](example["read_sales"](table))
+    rows = example["read_sales"](table).eval("price = log(price)\nrivals = log(rivals)")
     features = ["price", "rivals", "deal", "feat"]
+    measured = [*features, "logmove"]
+    rows[measured] = rows[measured] - rows.groupby(["store", "brand"])[measured].transform("mean")
     separate = {
-        store: np.linalg.lstsq(own[features], own["sales"])[0][0]
+        store: np.linalg.lstsq(own[features], own["logmove"])[0][0]
         for store, own in rows.groupby("store")
     }
     most, least = (
