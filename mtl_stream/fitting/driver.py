@@ -54,11 +54,8 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         sizes = sorted(found.groupings)
         scores = np.array([found.criterion[size] for size in sizes])
         chosen = int(scores.argmin())
-        purpose = (
-            Purpose(asked=True)
-            if options.fixes_the_number
-            else Purpose(options.max_subgroups or len(units))
-        )
+        most = 0 if options.fixes_the_number else options.max_subgroups or len(units)
+        purpose = Purpose(most, options.fixes_the_number, options.min_subgroup_size)
         if options.holdout is not None:
             others = gather_evidence(
                 options.holdout.moments(supplier.sample.design), evidence.basis
@@ -101,6 +98,10 @@ def _find_candidates(
         found = fuse_all_pairs(forms, evidence.basis, known, penalty, limits, options.lam, advance)
     else:
         found = refine(evidence, known, penalty, limits, options.lam, grouping, advance)
+        if options.n_subgroups and not found.groupings:  # tiers will be cut to the least size
+            found = refine(
+                evidence, known, penalty, replace(limits, min_size=1), None, grouping, advance
+            )
     if not found.groupings:
         asked = ", ".join(
             f"{name}={value!s}"

@@ -48,7 +48,7 @@ def find_subgroups(forms: Forms, mixture: Mixture, labels: np.ndarray, most: int
         boundaries = landscape.plain_boundaries()
     if size > 1 and not boundaries:
         subgroup, core, boundaries = landscape.join()
-    outliers = landscape.outliers(subgroup, core)
+    outliers = find_outliers(forms, mixture, subgroup[labels], np.where(core, subgroup, -1))
     boundaries.sort(key=lambda boundary: -boundary[2])
     while len(boundaries) >= most:
         a, b, *_ = boundaries.pop()
@@ -56,6 +56,32 @@ def find_subgroups(forms: Forms, mixture: Mixture, labels: np.ndarray, most: int
     subgroup = np.unique(subgroup, return_inverse=True)[1]
     table = np.array([(subgroup[a], subgroup[b], *found) for a, b, *found in boundaries], float)
     return Partition(subgroup, outliers, table.reshape(-1, 4))
+
+
+def _moments(mixture: Mixture, side: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean (q,) and the covariance (q, q) of theta in the components `side` (K,)."""
+    alpha, weight = mixture.alpha[side], mixture.share[side] + 1e-300
+    gaps = alpha - (mean := np.average(alpha, 0, weight))
+    psi = mixture.sigma2 * mixture.factor @ mixture.factor.T
+    return mean, psi + (gaps.T * weight) @ gaps / weight.sum()
+
+
+def find_outliers(
+    forms: Forms, mixture: Mixture, labels: np.ndarray, subgroup: np.ndarray
+) -> np.ndarray:
+    """Return (M,) whether each unit is far from its subgroup, for its own precision.
+
+    `labels` (M,) are the units' subgroups, and `subgroup` (K,) the components', or -1.
+    """
+    far = np.zeros(len(labels), bool)
+    for number in np.flatnonzero(np.bincount(labels)):
+        units = np.flatnonzero(labels == number)
+        mean, spread = _moments(mixture, subgroup == number)
+        white = forms.take(units).whiten(square_root(spread / mixture.sigma2))
+        errors = np.concatenate([-mean, -mixture.beta, [1.0]]) @ white
+        distance = np.sqrt((errors**2).sum(axis=0) / mixture.sigma2)
+        far[units] = distance > _FAR + np.sqrt(forms.q) - 1
+    return far
 
 
 class _Landscape:
@@ -92,12 +118,6 @@ class _Landscape:
                 linked[linked == linked[b]] = linked[a]
                 pairs.append((int(a), int(b)))
         return pairs
-
-    def _moments(self, side: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean (q,) and the covariance (q, q) of theta on one side."""
-        alpha, weight = self._mixture.alpha[side], self._mixture.share[side] + 1e-300
-        gaps = alpha - (mean := np.average(alpha, 0, weight))
-        return mean, self._psi + (gaps.T * weight) @ gaps / weight.sum()
 
     def _have_one_spread(self) -> bool:
         """Test that the units scatter alike about every component, as Box's M does."""
@@ -153,7 +173,7 @@ class _Landscape:
         alpha = self._mixture.alpha
         core = np.arange(len(members)) == np.where(members, self._counts, -1).argmax()
         while True:
-            mean, spread = self._moments(core)
+            mean, spread = _moments(self._mixture, core)
             metric = np.linalg.pinv(spread - self._psi + self._floor / _FINEST, hermitian=True)
             near = members & ((((alpha - mean) @ metric) * (alpha - mean)).sum(axis=1) < _FAR**2)
             if not (near & ~core).any():
@@ -178,7 +198,7 @@ class _Landscape:
         mixture, sizes = self._mixture, np.array([self._counts @ one, self._counts @ other])
         if sizes.min() < 2:
             return 0.0, 1.0
-        (start, first), (end, second) = self._moments(one), self._moments(other)
+        (start, first), (end, second) = _moments(mixture, one), _moments(mixture, other)
         line, pooled = end - start, (sizes[0] * first + sizes[1] * second) / sizes.sum()
         reader = np.linalg.pinv(pooled + 1e-6 * self._floor, hermitian=True) @ line
         reader /= reader @ line  # gives a theta's t
@@ -212,16 +232,3 @@ class _Landscape:
         logs = np.log(self._mixture.share + 1e-300) - ((gaps @ self._precision) * gaps).sum(3) / 2
         taken = logs[..., ~ours].max(2, initial=-np.inf) > logs[..., ours].max(2) - _MARGIN
         return np.where(taken.any(axis=1), t[[0, 1], taken.argmax(axis=1)], [-np.inf, np.inf])
-
-    def outliers(self, subgroup: np.ndarray, core: np.ndarray) -> np.ndarray:
-        """Return (M,) whether each unit is far from its subgroup's core, for its own precision."""
-        mixture, of_unit = self._mixture, subgroup[self._labels]
-        far = np.zeros(len(of_unit), bool)
-        for number in np.unique(of_unit):
-            units = np.flatnonzero(of_unit == number)
-            mean, spread = self._moments(core & (subgroup == number))
-            white = self._forms.take(units).whiten(square_root(spread / mixture.sigma2))
-            errors = np.concatenate([-mean, -mixture.beta, [1.0]]) @ white
-            distance = np.sqrt((errors**2).sum(axis=0) / mixture.sigma2)
-            far[units] = distance > _FAR + np.sqrt(self._forms.q) - 1
-        return far

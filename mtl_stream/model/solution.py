@@ -12,7 +12,7 @@ from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Membership, indicator
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
-from mtl_stream.mixture.joining import _Landscape
+from mtl_stream.mixture.joining import find_outliers
 from mtl_stream.mixture.likelihood import Mixture, posterior
 
 _FREE = 1e6  # an outlier's prior variance, in those of a usual unit's estimate
@@ -216,6 +216,7 @@ class Solution:
         units = Units.of(forms, population.beta, effects, membership, within, noise)
         if not self.seeks_outliers:
             return units
-        landscape = _Landscape(self.mixture.sees(forms), self.mixture, within.argmax(axis=0))
-        far = landscape.outliers(components.subgroup, np.ones(len(within), bool))
+        far = find_outliers(
+            self.mixture.sees(forms), self.mixture, units.labels, components.subgroup
+        )
         return units.with_outliers(forms, population, far)

@@ -19,6 +19,7 @@ from mtl_stream.report.text import ERRORS_NAMED
 _MOST_LINES = 600
 _MOST_ROWS = 60  # of coefficients in one panel
 _PAIRED_TERMS = 4
+_REMOTE = 2.0  # deviations from zero, past which a feature's values hardly reach it
 
 
 class Plots:
@@ -128,8 +129,8 @@ class Plots:
         fit, terms = self._fit, self._terms(terms, _PAIRED_TERMS)
         if shrunk is None:
             shrunk = bool(fit.unit_estimates[terms].isna().any(axis=1).mean() > 0.5)
-        table = (fit.unit_coefs if shrunk else fit.unit_estimates)[terms]
-        labels, alpha = fit.labels.to_numpy(), fit.alpha
+        table, alpha, names = self._centred(fit.unit_coefs if shrunk else fit.unit_estimates)
+        labels = fit.labels.to_numpy()
         outlying = fit.solution.units.outlying
         limits = {
             term: span(table[term].to_numpy()[~outlying], alpha[term].to_numpy()) for term in terms
@@ -141,11 +142,12 @@ class Plots:
         figure = prepare(figure, 9, height + drawing.legend_height(fit.n_subgroups))
         all_axes = panels(figure, len(pairs) or 1, across)
         if not pairs:
-            self._draw_histogram(all_axes[0], table[terms[0]], limits[terms[0]])
+            self._draw_histogram(all_axes[0], table[terms[0]], alpha[terms[0]], limits[terms[0]])
+            all_axes[0].set_xlabel(names[terms[0]])
             drawing.cross_out(all_axes[0], crosses[terms[0]], np.zeros(outlying.sum()))
         for axes, (x, y) in zip(all_axes, pairs, strict=False):
             drawing.scatter(axes, table[x].to_numpy(), table[y].to_numpy(), labels, 8000 / across)
-            axes.set(xlabel=literal(x), ylabel=literal(y), xlim=limits[x], ylim=limits[y])
+            axes.set(xlabel=names[x], ylabel=names[y], xlim=limits[x], ylim=limits[y])
             drawing.cross_out(axes, crosses[x], crosses[y])
             drawing.number_subgroups(axes, alpha[[x, y]].to_numpy())
 
@@ -161,7 +163,27 @@ class Plots:
         drawing.legend(figure, fit.sizes)
         return figure
 
-    def _draw_histogram(self, axes: Any, values: pd.Series, limits: tuple[float, float]) -> None:
+    def _centred(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
+        """Return `table`, alpha and the axes' names, with a level in place of a remote intercept.
+
+        Where a feature's zero is far from its values, the intercept only mirrors the slope.
+        """
+        fit, basis = self._fit, self._fit.solution.basis
+        q, names = basis.q, {term: literal(term) for term in table}
+        deviations = np.linalg.norm(np.linalg.inv(basis.matrix[:q, :q]), axis=0)
+        centre = basis.centre[:q] * (np.abs(basis.centre[:q]) > _REMOTE * deviations)
+        if not 0 <= basis.intercept < q or not centre.any():
+            return table, fit.alpha, names
+        level = table.columns[basis.intercept]
+        names[level] = literal(f"level at the mean of {', '.join(table.columns[centre != 0])}")
+        table, alpha = (
+            t.assign(**{level: t[level] + t.fillna(0) @ centre}) for t in (table, fit.alpha)
+        )
+        return table, alpha, names
+
+    def _draw_histogram(
+        self, axes: Any, values: pd.Series, means: pd.Series, limits: tuple[float, float]
+    ) -> None:
         fit = self._fit
         edges = np.linspace(*limits, int(np.clip(3 * np.sqrt(len(values)), 15, 200)))
         below = np.zeros(len(edges) - 1)
@@ -170,11 +192,9 @@ class Plots:
             axes.stairs(above, edges, baseline=below, fill=True, color=colour(subgroup), lw=0)
             below = above
         top = max(below.max(), 1)
-        axes.set(xlabel=literal(values.name), ylabel="units", xlim=limits, ylim=(0, 1.16 * top))
+        axes.set(ylabel="units", xlim=limits, ylim=(0, 1.16 * top))
         axes.yaxis.get_major_locator().set_params(integer=True)
-        drawing.number_subgroups(
-            axes, np.c_[fit.alpha[values.name], [1.08 * top] * fit.n_subgroups]
-        )
+        drawing.number_subgroups(axes, np.c_[means, [1.08 * top] * fit.n_subgroups])
 
     @checked
     def coefficients(

@@ -1,3 +1,5 @@
+import pytest
+
 import mtl_stream as mtl
 from tests.support import fitted, panels, shapes
 
@@ -12,3 +14,11 @@ def test_a_tail_joins_its_own_subgroup_and_not_one_beyond():
 def test_an_outlier_is_labelled_with_the_nearest_subgroup():
     fit = mtl.fit(fitted.erratic_rows(), fitted.FORMULA)
     assert fit.labels[fit.outliers].tolist() == [fit.alpha.z.idxmin()]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tiers_of_a_continuum_have_the_least_size(seed):
+    rows = shapes.scatter("gamma", seed, 150, 1).data
+    fit = mtl.fit(rows, panels.FORMULA, n_subgroups=3, min_subgroup_size=30)
+    assert len(fit.sizes) == 3
+    assert fit.sizes.min() >= 30
