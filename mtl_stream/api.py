@@ -15,6 +15,7 @@ from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import StepProgress, check_progress, counting
 from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
 from mtl_stream.fitting.supplier import SummarySupplier, Supplier
+from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.glm.supplier import GlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
@@ -28,7 +29,7 @@ from mtl_stream.report.plots import Plots
 from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.passes import Reading, open_model
 from mtl_stream.streaming.summarize import open_rows, summarize_rows
 from mtl_stream.streaming.summarize import summarize as summarize
 from mtl_stream.streaming.tasks import Progress
@@ -200,7 +201,8 @@ def open_supplier(
             yield glm
         return
     if options.holdout is not None:
-        options.holdout.check_terms(formula)
+        columns = parse_formula(options.holdout.formula).columns()
+        options.holdout.check_terms(without_dot(formula, columns, reading.weights))
         options.holdout.check_alike(reading.weights, False, "the rows")
     with open_rows(data, formula, reading) as read:
         with (stages := Stages()).measure("stream"):
@@ -224,8 +226,7 @@ def _open_glm(
 ) -> Iterator[GlmSupplier]:
     for name in reading.given("cache", "checkpoint"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
-    request = reading.request(formula)
-    with open_pass(data, request.roles(), reading) as rows:
+    with open_model(data, formula, reading) as (rows, request):
         yield GlmSupplier(rows, request, family, like)
 
 

@@ -17,7 +17,7 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import StorageOptions
 from mtl_stream.ipd.rows import check_source
 from mtl_stream.options import checked, pick
-from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.passes import Reading, open_model
 from mtl_stream.streaming.plan import Plan
 from mtl_stream.streaming.tasks import Progress
 
@@ -78,8 +78,8 @@ def compare(
             "The full-data method is for the gaussian family only. Fit a binomial or Poisson "
             "response with fit, whose result has the time and memory of each stage."
         )
-    request, report = reading.request(formula), progress or (lambda done, total: None)
-    with open_pass(data, request.roles(), reading) as rows:
+    report = progress or (lambda done, total: None)
+    with open_model(data, formula, reading) as (rows, request):
         check_source(rows.source, request)
         report(0, 2)
         threads = threads if rows.plan.client else rows.plan.threads

@@ -75,7 +75,14 @@ def check(tree: Node) -> Node:
             node.op not in ("list", "()") or any(item.op != "literal" for item in node.args)
         ):
             raise FormulaError(f"`in` needs a list of values such as [1, 2], not {node.text}.")
-        if node.op in ("~", ":") or (node.op == "list" and id(node) not in lists):
+        if node.op == "=":
+            raise FormulaError(
+                f"Cannot read {node.text} in {tree.text}: compare with ==, and give this "
+                "function's arguments without names."
+            )
+        if node.op == "column" and node.text == ".":
+            raise FormulaError(f"'.' stands for terms, and cannot be used in {tree.text}.")
+        if node.op in ("~", ":", "[]") or (node.op == "list" and id(node) not in lists):
             raise FormulaError(f"{node.text} has no meaning as a value for each row.")
     if not tree.columns():
         raise FormulaError(f"{tree.text} names no column. Write a column's name without quotes.")
@@ -125,15 +132,15 @@ def _from_text(values: Any, convert: Callable[[Any], Any], wanted: str, node: No
 
 
 def numbers(value: Any, node: Node) -> Any:
-    """Return `value` as numbers of any type. Text that spells numbers is read as such."""
+    """Return `value` as numbers of any type. Text that spells numbers is read as such.
+
+    A date is its days since 1970, and a duration its days.
+    """
     if isinstance(value, Coded):
         return _by_level(value, lambda levels: numbers(levels, node))
     kind = np.asarray(value).dtype.kind
     if kind in "Mm":
-        raise DataError(
-            f"{node.name} needs numbers, but meets dates or durations. Use year(), month() or "
-            "factor() of a date, and compare it with a quoted date such as '2020-01-31'."
-        )
+        return (value - np.datetime64(0, "D") if kind == "M" else value) / np.timedelta64(1, "D")
     if kind in "OUT":
         return _from_text(value, lambda text: np.asarray(text, np.float64), "numbers", node)
     return value

@@ -13,9 +13,11 @@ from mtl_stream.columns.blocks import Block, Coded, Column, length, missing
 from mtl_stream.columns.numbering import Numbering, key_type
 from mtl_stream.columns.spelling import plain, respelt
 from mtl_stream.errors import DataError, LimitError
+from mtl_stream.formula.bases import evaluate_basis, is_basis
+from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import evaluate, numbers, operate
 from mtl_stream.formula.syntax import Node
-from mtl_stream.formula.terms import Formula, Term, check_width, content, is_category
+from mtl_stream.formula.terms import Formula, Term, check_width
 
 INTERCEPT = "Intercept"
 MAX_LEVELS = 200
@@ -111,6 +113,9 @@ class Factors:
         self.labels: dict[Node, list[str]] = {}  # those that occur in the block
         ids = formula.ids
         for factor in formula.factors:
+            if is_basis(factor):
+                self.numeric[factor] = evaluate_basis(factor, block)
+                continue
             column = evaluate(content(factor), block)
             if categories is None:
                 values = _as_numbers(factor, column, ids)

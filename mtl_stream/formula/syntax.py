@@ -12,7 +12,8 @@ from mtl_stream.errors import FormulaError
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
-_NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
+# Many scripts write vowels as combining marks, which `\w` lacks. No operator is outside ASCII.
+_NAME = r"(?:[^\W\d]|\.(?!\d))(?:[\w.]|[^\x00-\x7f\s])*"
 _TOKEN = re.compile(
     rf"""\s*(?:
         (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.]))
@@ -23,11 +24,13 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
+_PLACE = re.compile(r"\[(\d+)\]")
 _SPELLINGS = {
     **{"**": "^", "%%": "%", "%/%": "//", "%in%": "in"},
     **{"and": "&", "&&": "&", "or": "|", "not": "!", "in": "in"},
 }
 _CONSTANTS = {"TRUE": 1, "True": 1, "FALSE": 0, "False": 0}
+_FLAGS = ("raw", "center", "scale", "intercept")  # arguments for which T and F are no columns
 _BINDING = {
     **{"~": 1, "|": 2, "||": 2, "&": 3},
     **dict.fromkeys((*COMPARISONS, "in", "not in"), 5),
@@ -39,11 +42,14 @@ _MAX_DEPTH = 50
 
 @dataclass(frozen=True)
 class Node:
-    """An operator with its operands, or a `column`, `literal`, `call` or `list`."""
+    """An operator with its operands, or a `column`, `literal`, `call` or `list`.
+
+    A named argument is `=`, and one column of a call that gives several is `[]`.
+    """
 
     op: str
     args: tuple["Node", ...] = ()
-    value: Any = None  # a column's or function's name, or a literal
+    value: Any = None  # a column's, function's or argument's name, a literal, or a place from 1
     text: str = field(default="", compare=False)  # as the user wrote it
 
     @property
@@ -61,6 +67,8 @@ class Node:
             pending.extend(reversed(node.args))
 
     def columns(self) -> list[str]:
+        if self.calls("C") and self.args:  # a bare `Treatment` is no column
+            return [name for arg in self.args if arg.text != "Treatment" for name in arg.columns()]
         return [node.value for node in self.walk() if node.op == "column"]
 
 
@@ -72,6 +80,32 @@ def quote(name: str) -> str:
     """
     plain = re.fullmatch(_NAME, name) and name not in (*_SPELLINGS, *_CONSTANTS, ".")
     return name if plain else "`" + name.replace("`", "``") + "`"
+
+
+def replace_dots(text: str, by: str) -> str:
+    """Return `text` with `by` for each `.` that stands alone.
+
+    >>> replace_dots("y ~ . - a.b", "(x + z)")
+    'y ~ (x + z) - a.b'
+    """
+    return _TOKEN.sub(lambda m: m[0][:-1] + by if m["name"] == "." else m[0], text)
+
+
+def arguments(call: Node, *names: str) -> dict[str, Node]:
+    """Match a call's arguments to `names` as R does: by name, then by place. The first is needed.
+
+    >>> arguments(parse("f(b = 1, x)"), "a", "b")["a"].name
+    'x'
+    """
+    found = {arg.value: arg.args[0] for arg in call.args if arg.op == "="}
+    free = [name for name in names if name not in found]
+    found |= dict(zip(free, (arg for arg in call.args if arg.op != "="), strict=False))
+    if len(found) < len(call.args) or not {names[0]} <= set(found) <= set(names):
+        raise FormulaError(
+            f"Cannot read {call.text}: {call.value}() takes {', '.join(names)}, each at most once, "
+            f"and needs {names[0]}."
+        )
+    return found
 
 
 class _Parser:
@@ -107,13 +141,19 @@ class _Parser:
 
     def unexpected(self, wanted: str) -> NoReturn:
         if self.peek()[1] == "=":
-            self.fail("compare with ==, and give a function's arguments without names")
+            self.fail("compare with ==")
         self.fail(f"expected {wanted}. Put a name with spaces or signs in `backticks`")
 
-    def items(self, closing: str) -> list[Node]:
+    def items(self, closing: str, *, named: bool = False) -> list[Node]:
         found = []
         while not self.take(closing):
-            found.append(self.expression(0))
+            start, item = self.end, self.expression(0)
+            if named and item.op == "column" and self.take("="):
+                given = self.expression(0)
+                if item.value in _FLAGS and given.text in ("T", "F"):
+                    given = Node("literal", (), int(given.text == "T"), given.text)
+                item = self.node(start, "=", given, value=item.value)
+            found.append(item)
             if not self.take(",") and self.peek()[1] != closing:
                 self.unexpected(repr(closing))
         return found
@@ -133,7 +173,12 @@ class _Parser:
         if kind == "name":
             if self.take("("):
                 op = "list" if token == "c" else "call"
-                return self.node(start, op, *self.items(")"), value=token.removeprefix("np."))
+                items = self.items(")", named=op == "call")
+                call = self.node(start, op, *items, value=token.removeprefix("np."))
+                if place := _PLACE.match(self.text, self.end):
+                    self.end = place.end()
+                    return self.node(start, "[]", call, value=int(place[1]))
+                return call
             if token in _CONSTANTS:
                 return self.node(start, "literal", value=_CONSTANTS[token])
             return self.node(start, "column", value=token)

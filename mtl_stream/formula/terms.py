@@ -1,12 +1,15 @@
 """The parts of a model formula: response, terms, unit and offsets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import product
 
 from mtl_stream.errors import FormulaError, LimitError
+from mtl_stream.formula.bases import columns_of, is_basis
+from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import check
-from mtl_stream.formula.syntax import Node, parse
+from mtl_stream.formula.syntax import Node, parse, quote, replace_dots
 
 MAX_COLUMNS = 500
 
@@ -14,16 +17,6 @@ MAX_COLUMNS = 500
 Term = tuple[Node, ...]
 
 _EXAMPLE = "y ~ x + (1 + z | unit)"
-
-
-def is_category(factor: Node) -> bool:
-    """Tell whether the formula itself declares `factor` a category."""
-    return factor.calls("factor", "as.factor", "C") and len(factor.args) == 1
-
-
-def content(factor: Node) -> Node:
-    """Return the expression that gives the values of `factor`."""
-    return factor.args[0] if is_category(factor) else factor
 
 
 @dataclass(frozen=True)
@@ -134,7 +127,9 @@ def _expand(node: Node) -> list[Term]:
         if len(base) > 1:
             return terms
     if node.op == "column" and node.text == ".":
-        raise FormulaError("A formula cannot use '.' for all other columns. Name them.")
+        return [(node,)]  # until `without_dot` knows the columns
+    if is_basis(node):
+        return [(node,)]
     if node.op not in ("column", "call"):
         raise FormulaError(
             f"{node.text} is not a term. Write arithmetic and comparisons inside I(), as in "
@@ -142,6 +137,15 @@ def _expand(node: Node) -> list[Term]:
         )
     check(content(node))
     return [(node,)]
+
+
+def _by_column(terms: list[Term]) -> list[Term]:
+    """Give each column of a polynomial or a spline a term of its own."""
+    return _distinct(
+        each
+        for term in terms
+        for each in product(*(columns_of(node) if is_basis(node) else [node] for node in term))
+    )
 
 
 def _unit_columns(node: Node) -> list[str]:
@@ -181,11 +185,11 @@ def _parse_formula(text: str) -> Formula:
     if bars[0].op == "||":
         raise FormulaError("Random effects may always be correlated here. Write | in place of ||.")
 
-    inside = _sum(_summands(bars[0].args[0]), [()])
+    inside = _by_column(_sum(_summands(bars[0].args[0]), [()]))
     if not inside:
         raise FormulaError(f"({bars[0].text}) has no term that differs between units. Add one.")
     taken = set(map(frozenset, inside))
-    common = [term for term in _sum(outside, [()]) if frozenset(term) not in taken]
+    common = [term for term in _by_column(_sum(outside, [()])) if frozenset(term) not in taken]
     if (response,) in inside + common:
         raise FormulaError(f"{response.name} is both the response and a term. Remove the term.")
     return Formula(
@@ -212,3 +216,19 @@ def parse_formula(text: str) -> Formula:
         return _parse_formula(text)
     except RecursionError:
         raise LimitError("The formula chains too many operators. Shorten it.") from None
+
+
+def without_dot(text: str, names: Sequence[str], weights: str | None) -> str:
+    """Spell out `.` as the `names` that are not the response, an offset, the unit or the weights.
+
+    >>> without_dot("y ~ . + (1 | u)", ["u", "a", "y", "b c"], None)
+    'y ~ (a + `b c`) + (1 | u)'
+    """
+    formula = parse_formula(text)
+    if not any(factor.text == "." for factor in formula.factors):
+        return text
+    nodes = [formula.response, formula.failures, *formula.offsets]
+    taken = {weights, *formula.units, *(name for node in nodes if node for name in node.columns())}
+    if not (others := [quote(str(name)) for name in names if name not in taken]):
+        raise FormulaError(f"The data have no other column for the '.' in {text!r}. Remove it.")
+    return replace_dots(text, f"({' + '.join(others)})")

@@ -16,7 +16,7 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.model.record import Sample
 from mtl_stream.options import pick
 from mtl_stream.stages import Stages
-from mtl_stream.streaming.passes import Reading, open_pass
+from mtl_stream.streaming.passes import Reading, open_model
 from mtl_stream.streaming.rows import Fences
 from mtl_stream.summaries.moments import Moments
 
@@ -28,16 +28,16 @@ class IpdSupplier(Supplier):
 
     def __init__(self, data: Any, formula: str, reading: Reading) -> None:
         self._data, self._reading = data, replace(reading, scheduler="threads")
-        self._request, self.stages = reading.request(formula), Stages()
+        self._formula, self.stages = formula, Stages()
         super().__init__(self.reread(()), self.stages)
 
     def reread(self, fences: Fences) -> Sample:
         self._table: Any = None  # so that the rows are never held twice
         self._moments: Moments | None = None
-        with open_pass(self._data, self._request.roles(), self._reading) as rows:
+        with open_model(self._data, self._formula, self._reading) as (rows, request):
             self._threads = rows.plan.threads
             with ThreadPoolExecutor(self._threads) as pool, self.stages.measure("load"):
-                self._table = table = load_rows(rows, replace(self._request, fences=fences), pool)
+                self._table = table = load_rows(rows, replace(request, fences=fences), pool)
         held = sum(piece.values.nbytes + piece.unit.nbytes for piece in table.pieces)
         facts = {
             "bytes_read": held,

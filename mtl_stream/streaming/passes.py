@@ -15,6 +15,7 @@ from dask.delayed import Delayed, delayed
 from mtl_stream import __version__
 from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
+from mtl_stream.formula.terms import without_dot
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
 from mtl_stream.io.versions import ChangedError, Snapshot, hashed
 from mtl_stream.options import pick
@@ -222,3 +223,15 @@ def open_pass(
     keeper = _keeper(source, roles, snapshot, reading, kept) if kept else None
     with open_plan(reading.scheduler, reading.threads) as plan:
         yield Pass(source, roles, plan, reading.progress, snapshot, keeper)
+
+
+@contextmanager
+def open_model(
+    data: Any, formula: str, reading: Reading, *, summarised: bool = False
+) -> Iterator[tuple[Pass, Request]]:
+    """Yield the pass over the columns of `data` that a formula needs, and the request for it."""
+    reading.request(formula).roles()  # a mistake in the formula shows before any file is opened
+    source = reading.open(data)
+    request = reading.request(without_dot(formula, source.names, reading.weights))
+    with open_pass(source, request.roles(), reading, request if summarised else None) as rows:
+        yield rows, request

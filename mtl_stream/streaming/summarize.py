@@ -12,7 +12,7 @@ from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
 from mtl_stream.streaming.accumulate import accumulate
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.passes import Pass, Reading, open_pass
+from mtl_stream.streaming.passes import Pass, Reading, open_model
 from mtl_stream.streaming.rows import Fences, Request
 from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.combine import combine
@@ -86,8 +86,7 @@ def open_rows(data: Any, formula: str, reading: Reading) -> Iterator[Callable[[F
     """Yield the function that summarises the rows, less those outside some fences."""
     if parse_formula(formula).failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
-    request = reading.request(formula)
-    with open_pass(data, request.roles(), reading, request) as rows:
+    with open_model(data, formula, reading, summarised=True) as (rows, request):
         yield partial(_read, rows, request)
 
 

@@ -152,7 +152,7 @@ def test_successes_and_failures():
         ("x + (1 | g)", "has no '~'"),
         ("y ~ x^2 + (1 | g)", "inside I()"),
         ("y ~ y + (1 | g)", "both the response"),
-        ("y ~ . + (1 | g)", "Name them"),
+        ("y ~ log(.) + (1 | g)", "stands for terms"),
         ("y ~ unit price + (1 | g)", "`backticks`"),
         ("y ~ x + (1 | g", "at its end"),
         ("y ~ scale(x) + (1 | g)", "needs the whole column"),
