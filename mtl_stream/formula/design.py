@@ -7,9 +7,9 @@ import numpy as np
 from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, ModelError, suggest
-from mtl_stream.formula.categories import reference
 from mtl_stream.formula.expressions import evaluate_numbers
-from mtl_stream.formula.features import Factors, Feature, Levels, expand, label
+from mtl_stream.formula.features import Factors, Feature, Levels, expand
+from mtl_stream.formula.ranking import reference_first
 from mtl_stream.formula.syntax import Node, parse
 from mtl_stream.formula.terms import Formula, Term, parse_formula
 
@@ -28,18 +28,6 @@ def total_offset(formula: Formula, block: Block) -> np.ndarray | None:
         return None
     values = [evaluate_numbers(node, block) for node in formula.offsets]
     return np.add.reduce(values, dtype=np.float64)
-
-
-def _reference_first(factor: Node, labels: Sequence[str]) -> tuple[str, ...]:
-    if (wanted := reference(factor)) is None:
-        return tuple(labels)
-    [first] = respelt([label(wanted)], labels)
-    if first not in labels:
-        raise DataError(
-            f"{factor.name} asks for the reference {first!r}, which no row used has. "
-            f"{suggest(first, labels)}"
-        )
-    return (first, *(each for each in labels if each != first))
 
 
 def _code(terms: Iterable[Term], levels: Levels, earlier: list[Term]) -> list[Feature]:
@@ -68,9 +56,7 @@ class Design:
     def __init__(self, formula: str, levels: Levels, weights: str | None = None) -> None:
         self.formula = formula
         self.parsed = parse_formula(formula)
-        self.levels = {
-            f: _reference_first(f, levels[f]) for f in self.parsed.factors if f in levels
-        }
+        self.levels = {f: reference_first(f, levels[f]) for f in self.parsed.factors if f in levels}
         self.weights = weights
         for factor, labels in self.levels.items():
             if len(labels) == 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mtl_stream.columns.blocks import Block, Coded, Column, length, missing
+from mtl_stream.columns.blocks import Block, Coded, Column, Ordered, length, missing
 from mtl_stream.columns.numbering import Numbering, key_type
 from mtl_stream.columns.spelling import plain, respelt
 from mtl_stream.errors import DataError, LimitError
@@ -22,7 +22,7 @@ from mtl_stream.formula.terms import Formula, Term, check_width
 INTERCEPT = "Intercept"
 MAX_LEVELS = 200
 
-# The labels of each factor that is a category, sorted. The first is the reference.
+# The labels of each factor that is a category: sorted, or in a design with the reference first.
 Levels = Mapping[Node, Sequence[str]]
 
 
@@ -111,6 +111,7 @@ class Factors:
         self.numeric: dict[Node, np.ndarray] = {}
         self.codes: dict[Node, np.ndarray] = {}  # (rows,) places among `labels`; -1 is missing
         self.labels: dict[Node, list[str]] = {}  # those that occur in the block
+        self.orders: dict[Node, tuple[str, ...]] = {}  # where the data declare one
         ids = formula.ids
         for factor in formula.factors:
             if is_basis(factor):
@@ -129,6 +130,8 @@ class Factors:
                 if len(distinct) < len(labels):
                     codes = np.array([*map(distinct.index, labels), -1], np.int32)[codes]
                 self.codes[factor] = codes
+                if categories is None and isinstance(column, Ordered):
+                    self.orders[factor] = tuple(map(label, column.values))
             else:
                 self.numeric[factor] = values
 

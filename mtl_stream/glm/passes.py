@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.columns.blocks import Block, as_coded, decoded, in_use
+from mtl_stream.columns.blocks import Block, Ordered, as_coded, decoded, in_use
 from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.columns.spelling import plain, unify
 from mtl_stream.errors import DataError
@@ -16,6 +16,7 @@ from mtl_stream.families import BINOMIAL
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.expressions import evaluate
 from mtl_stream.formula.features import label
+from mtl_stream.formula.ranking import Found, in_order
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.glm import kernels
 from mtl_stream.glm.belief import Alternatives, Belief
@@ -147,14 +148,16 @@ def _read_numbers(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums 
         return None
 
 
-def _levels(model: RowModel, blocks: Iterator[Block]) -> list[str]:
-    reader, found = model.reader(), set()
+def _levels(model: RowModel, blocks: Iterator[Block]) -> list[Found]:
+    reader, found, orders = model.reader(), set(), set()
     for block in reader.filtered(blocks):
         column = as_coded(evaluate(reader.formula.response, block))
         found |= set(map(label, column.values[in_use(column)]))
+        if isinstance(column, Ordered):
+            orders.add(tuple(map(label, column.values)))
         if len(set(map(plain, found))) > 2:
             break
-    return list(found)
+    return [Found.of(found, orders, ())]
 
 
 class Passes:
@@ -174,10 +177,13 @@ class Passes:
         if sums := self._run(_read_numbers, _add, _Job(adjustments)):
             self.has_proportions, self.plain = sums.proportions, sums.plain
             return sums.summaries
-        found = unify(pd.Index(self._run(_levels, joined)).unique())
-        levels = sorted(set(found), key=lambda text: plain(text).casefold())
-        if len(levels) != 2:
-            name = parse_formula(self.model.request.formula).response.text
+        parts, name = (
+            self._run(_levels, joined),
+            parse_formula(self.model.request.formula).response.text,
+        )
+        found = Found.in_all(unify(pd.Index(joined(parts)).unique()), parts)
+        levels = sorted(set(found), key=lambda text: (plain(text).casefold(), text))
+        if len(levels := in_order(name, levels, found.orders)) != 2:
             raise DataError(
                 f"The binomial response {name} must have two values, and has "
                 f"{', '.join(map(repr, levels[:4]))}{', ...' * (len(levels) > 4)}. Name the one "

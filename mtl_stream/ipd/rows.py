@@ -15,6 +15,7 @@ from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.columns.uniting import unite
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import Levels
+from mtl_stream.formula.ranking import Tally
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.memory import require_memory
 from mtl_stream.sources.base import Source
@@ -87,7 +88,8 @@ def _read(request: Request, blocks: Iterator[Block]) -> list[tuple[list[_Stretch
         for rows in run:
             require_room(_PIECE_BYTES, "further rows")
             unit = stretch.numbering.assign(rows.ids)
-            stretch.levels.append(rows.factors.labels)
+            (tally := Tally()).add(rows.factors, rows.usable)
+            stretch.levels.append(tally.describe(rows.factors.labels))
             stretch.pieces.append(
                 Piece(unit, np.empty((0, 0)), copied(rows.block))
                 if rows.factors.labels

@@ -9,6 +9,7 @@ from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.errors import LimitError
 from mtl_stream.formula.features import Levels, sort_levels
+from mtl_stream.formula.ranking import Tally
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.streaming.rows import Request, RowReader, Rows
 from mtl_stream.streaming.sums import Sums
@@ -48,13 +49,15 @@ class Accumulator:
         self._formula = parse_formula(request.formula)
         self._stretch: _Stretch | None = None
         self._earlier: list[Summaries] = []
+        self._tally = Tally()
 
     def finish(self, reader: RowReader) -> Summaries:
         """Return the summaries of the rows that `reader` gave. `combine` sorts their units."""
         self._close()
         no_ids = [np.dtype(np.int64)] * len(self._formula.units)
         result = self._earlier[0] if self._earlier else _Stretch(self._request, {}, no_ids).finish()
-        return replace(result, losses=reader.losses(result.units), bytes_read=reader.bytes_read)
+        levels, losses = self._tally.describe(result.levels), reader.losses(result.units)
+        return replace(result, levels=levels, losses=losses, bytes_read=reader.bytes_read)
 
     def _close(self) -> None:
         if self._stretch is not None:
@@ -83,6 +86,7 @@ class Accumulator:
                 self._close()
                 stretch = self._stretch = _Stretch(self._request, levels, dtypes)
 
+        self._tally.add(factors, rows.usable)
         units = stretch.units.assign(ids)
         self._check_units(stretch)
         if (unknown := factors.outside(stretch.levels)).any():

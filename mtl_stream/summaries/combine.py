@@ -11,6 +11,7 @@ from mtl_stream.columns.spelling import unify
 from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError
 from mtl_stream.formula.features import Levels, keys_as, sort_levels
+from mtl_stream.formula.ranking import Found
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.summaries.census import add_losses
 from mtl_stream.summaries.moments import pair_places
@@ -66,7 +67,8 @@ def unite_levels(formula: str, parts: Sequence[Levels]) -> Levels:
                 f"factor({factor.text}) for a category, or as.numeric({factor.text}) for numbers."
             )
         if found:
-            levels[factor] = sort_levels(factor, unify(pd.Index(list(set().union(*found)))))
+            labels = sort_levels(factor, unify(pd.Index(list(set().union(*found)))))
+            levels[factor] = Found.in_all(labels, found)
     return levels
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mtl_stream.errors import CrowdedError, DataError, FormulaError, ModelError, suggest
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.formula.features import Feature, Levels, expand, keys_as
+from mtl_stream.formula.ranking import only, ranking_to_json, with_ranking
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io import stores
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
@@ -149,6 +150,7 @@ class Summaries(Census):
         attrs = {
             "formula": self.formula,
             "levels": levels_to_json(self.levels),
+            "ranking": ranking_to_json(self.levels),
             "weights": self.weights,
             "n_dropped": self.n_dropped,
             "bytes_read": self.bytes_read,
@@ -171,7 +173,9 @@ class Summaries(Census):
         plain = ("formula", "weights", "bytes_read", "estimates")
         return cls(
             **decode_census(dataset, dataset.attrs["n_dropped"]),
-            levels=levels_from_json(dataset.attrs["levels"]),
+            levels=with_ranking(
+                levels_from_json(dataset.attrs["levels"]), dataset.attrs.get("ranking", {})
+            ),
             digests=tuple(dataset.attrs["digests"]),
             origins=tuple(dataset.attrs.get("origins", ())),
             **{name: dataset.attrs[name] for name in plain},
@@ -215,7 +219,7 @@ class Summaries(Census):
         nonzero = np.count_nonzero(mean, 0) + np.count_nonzero(cross, 0)[first == second]
         seen = {part for place in np.flatnonzero(nonzero) for part in features[place].parts}
         levels = {
-            factor: tuple(label for label in labels if (factor, label) in seen)
+            factor: only(labels, [label for label in labels if (factor, label) in seen])
             for factor, labels in self.levels.items()
         }
         withheld, unit = int(self.count[~kept].sum()), ":".join(self.units.names)

@@ -60,3 +60,53 @@ def test_parts_whose_orders_disagree_are_not_converted(rows, tmp_path):
     other = rows.assign(dose=rows.dose.cat.reorder_categories(LEVELS[::-1]))
     with pytest.raises(mtl.DataError, match="order of the categories of 'dose' changes"):
         mtl.convert([rows, other], tmp_path / "rows.zarr")
+
+
+BY_DOSE = "y ~ dose + (1 | unit)"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_lowest_level_in_use_is_the_reference(rows, tmp_path, form):
+    design = mtl.summarize(FORMS[form](rows, tmp_path), BY_DOSE).design()
+    assert design.common == ("dose[mid]", "dose[high]")
+
+
+def test_an_unordered_category_is_sorted_as_text(rows):
+    design = mtl.summarize(rows.assign(dose=rows.dose.cat.as_unordered()), BY_DOSE).design()
+    assert design.common == ("dose[low]", "dose[mid]")
+
+
+def test_the_order_outlasts_merging_saving_and_a_cache(rows, tmp_path):
+    (tmp_path / "data").mkdir()
+    for level in LEVELS[1:]:
+        part = rows[rows.dose == level]
+        part.to_parquet(tmp_path / "data" / f"{level}.parquet")
+        mtl.summarize(part, BY_DOSE).save(tmp_path / f"{level}.zarr")
+    merged = mtl.merge([tmp_path / f"{level}.zarr" for level in ("high", "low", "mid")])
+    cached = [mtl.summarize(tmp_path / "data", BY_DOSE, cache=tmp_path / "cache") for _ in "ab"]
+    spelt = mtl.fit(rows, "y ~ I(dose == 'mid') + I(dose == 'high') + (1 | unit)", n_subgroups=1)
+    for summaries in (merged, *cached):
+        mtl.fuse(summaries, n_subgroups=1).save(tmp_path / "fit.zarr", overwrite=True)
+        np.testing.assert_allclose(mtl.load(tmp_path / "fit.zarr").beta, spelt.beta, rtol=1e-5)
+
+
+def test_orders_that_contradict_are_refused(rows):
+    other = rows.assign(dose=rows.dose.cat.reorder_categories(LEVELS[::-1]))
+    with pytest.raises(mtl.DataError, match="order the categories of dose in different ways"):
+        mtl.fit([rows, other], BY_DOSE)
+
+
+def test_the_higher_outcome_is_one(rows, tmp_path):
+    rows["y"] = pd.Categorical(np.where(rows.y > 0, "high", "low"), LEVELS, ordered=True)
+    fit = mtl.fit(parquet(rows, tmp_path), FORMULA, family="binomial", n_subgroups=1)
+    assert list(fit.outcomes) == ["low", "high"]
+
+
+def test_a_level_of_one_row_is_not_the_reference(rows, tmp_path):
+    rows["dose"] = ["?", *rows.dose[1:-1], "?"]
+    halves = [mtl.summarize(half, BY_DOSE) for half in (rows[:150], rows[150:])]
+    halves[0].save(tmp_path / "half.zarr")
+    assert mtl.load(tmp_path / "half.zarr").design().common == ("dose[?]", "dose[mid]")
+    assert "dose[?]" not in mtl.merge(halves).design().common
+    rows.loc[0, "y"] = np.nan
+    assert "dose[?]" in mtl.summarize(rows, BY_DOSE).design().common
