@@ -142,8 +142,8 @@ class _Landscape:
             if evidence < np.clip(least, _SUGGESTIVE, _CONVINCING):
                 return []
             boundaries.append((a, b, evidence, height))
-        shared = np.mean([min(each[2], 3 * _CONVINCING) for each in boundaries])
-        return boundaries if shared > _CONVINCING else []
+        spare = sum(each[2] - _SUGGESTIVE for each in boundaries)
+        return boundaries if spare > _CONVINCING - _SUGGESTIVE else []
 
     def join(self) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int, float, float]]]:
         """Join across each link whose valley is not convincing.
