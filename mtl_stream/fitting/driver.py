@@ -38,7 +38,7 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
 
     grouping = options.grouping(design)
     with counting(options.search_progress) as advance:
-        evidence, known = supplier.prepare(options)
+        evidence, known = supplier.prepare_estimable(options)
         units = supplier.sample.units
         advance()
         if searches:

@@ -14,14 +14,13 @@ from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution
 from mtl_stream.stages import Stages
-from mtl_stream.summaries.moments import Moments, pair_places
+from mtl_stream.summaries.moments import Moments
 
 REFITS = 20
 # Of the units, in a refit: about as many as a bootstrap has distinct ones. None is drawn twice,
 # since copies of a unit would pass for a clump.
 _DRAWN = 2 / 3
 _FOUND = 0.75  # the Jaccard index from which a refit's subgroup counts as the same one
-_ALIASED = 1e-9  # a column that others explain up to this share of its square adds nothing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,31 +118,13 @@ class _Drawn(Supplier):
     has_rows = False
 
     def __init__(self, fit: Model, moments: Moments, drawn: np.ndarray) -> None:
-        self._moments = _without_aliases(moments.take(drawn))
+        self._moments = moments.take(drawn)
         units, count = fit.units[drawn], fit.count[drawn]
         sample = Sample(design=fit.design, units=units, count=count, estimates=fit.estimates)
         super().__init__(sample, Stages())
 
     def moments(self) -> Moments:
-        return self._moments
+        return self._moments.without(self.sample.design.aliases)
 
     def cautions(self, solution: Solution) -> list[str]:
         return []
-
-
-def _without_aliases(moments: Moments) -> Moments:
-    """Drop the global columns that a draw cannot estimate, as when it misses a rare level."""
-    columns, q = moments.columns[:-1], len(moments.heterogeneous)
-    means = np.where(columns < 0, 1.0, moments.mean[:, columns])
-    if (columns < 0).any():  # centred, a column far from zero is not taken for the intercept
-        means -= means[0] * (columns >= 0)
-    gram = np.append(moments.cross.sum(axis=0), 0.0)[pair_places(columns, moments.mean.shape[1])]
-    gram += (means.T * moments.weight) @ means
-    squares, kept = np.diag(gram).copy(), np.ones(len(columns) + 1, bool)
-    for place in range(len(columns)):
-        if gram[place, place] > _ALIASED * squares[place]:
-            gram -= np.outer(gram[place], gram[place] / gram[place, place])
-        else:
-            kept[place] = place < q
-    common = tuple(name for name, keep in zip(moments.common, kept[q:-1], strict=True) if keep)
-    return replace(moments, common=common, columns=moments.columns[kept])

@@ -16,10 +16,10 @@ from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.wild import Extremes
-from mtl_stream.formula.design import Design
+from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.memory import require_memory
-from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.basis import Basis, CollinearError
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import ConfoundedError
 from mtl_stream.mixed.reml import Known
@@ -112,6 +112,30 @@ class Supplier(ABC):
         """Take up the rows again, less those outside `fences`. Only some suppliers can."""
         raise NotImplementedError
 
+    def drop(self, aliases: Aliases) -> None:
+        """Leave these global columns out from now on."""
+        self.sample = replace(self.sample, design=self.sample.design.without(aliases))
+
+    def prepare_estimable(self, options: FitOptions) -> tuple[Evidence, Known]:
+        """As `prepare`, without the global columns that earlier ones make, as in lme4."""
+        while True:
+            try:
+                return self.prepare(options)
+            except CollinearError:
+                # Weights for noise or for a link can cause this too, and drop no column.
+                if not (aliases := self._aliases()):
+                    raise
+            self.drop(aliases)
+
+    def _aliases(self) -> Aliases:
+        try:
+            self.gather()
+        except CollinearError as error:
+            if not set(error.aliases) <= set(self.sample.design.common):
+                raise error from None
+            return error.aliases
+        return {}
+
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
         """Return what the search for subgroups works on."""
         if self.sample.estimates and (options.sigma2 not in (None, 1) or options.noise == "unit"):
@@ -188,7 +212,8 @@ class SummarySupplier(Supplier):
         assert self._read is not None
         self._summaries = summaries = self._read(fences) if fences else self._whole
         n_passes = self.sample.n_passes + bool(fences)
-        self.sample = replace(Sample.summarised(summaries, summaries.design()), n_passes=n_passes)
+        design = summaries.design().without(self.sample.design.aliases)
+        self.sample = replace(Sample.summarised(summaries, design), n_passes=n_passes)
         return self.sample
 
 

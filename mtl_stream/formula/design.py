@@ -6,12 +6,15 @@ import numpy as np
 
 from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
-from mtl_stream.errors import DataError, FormulaError, ModelError, suggest
+from mtl_stream.errors import DataError, FormulaError, suggest
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
 from mtl_stream.formula.syntax import Node, parse
 from mtl_stream.formula.terms import Formula, Term, parse_formula
+
+# For each column that adds nothing, the earlier ones that make it; none for a constant.
+Aliases = Mapping[str, Sequence[str]]
 
 
 def levels_to_json(levels: Levels) -> dict[str, list[str]]:
@@ -51,31 +54,36 @@ def _code(terms: Iterable[Term], levels: Levels, earlier: list[Term]) -> list[Fe
 
 
 class Design:
-    """A formula with its category levels fixed."""
+    """A formula with its category levels fixed, less the global columns that are `aliases`."""
 
-    def __init__(self, formula: str, levels: Levels, weights: str | None = None) -> None:
+    def __init__(
+        self,
+        formula: str,
+        levels: Levels,
+        weights: str | None = None,
+        aliases: Aliases | None = None,
+    ) -> None:
         self.formula = formula
         self.parsed = parse_formula(formula)
         self.levels = {f: reference_first(f, levels[f]) for f in self.parsed.factors if f in levels}
         self.weights = weights
-        for factor, labels in self.levels.items():
-            if len(labels) == 1:
-                raise ModelError(
-                    f"{factor.name} is {labels[0]!r} in every row, so its effect cannot be "
-                    "estimated. Remove it from the formula."
-                )
         earlier: list[Term] = []
         z = _code(self.parsed.heterogeneous, self.levels, earlier)
         x = _code(self.parsed.common, self.levels, earlier)
+        names = tuple(feature.name for feature in z + x)
+        self.aliases = {f.name: aliases[f.name] for f in x if aliases and f.name in aliases}
+        x = [feature for feature in x if feature.name not in self.aliases]
         self.features = z + x
         self.heterogeneous = tuple(feature.name for feature in z)
         self.common = tuple(feature.name for feature in x)
         self.response = self.parsed.response.name
         self.units = self.parsed.units
-        names = self.heterogeneous + self.common
         if len(set(names)) < len(names):
             twice = max(names, key=names.count)
             raise FormulaError(f"Two terms would be named {twice!r}. Rename the column.")
+
+    def without(self, aliases: Aliases) -> "Design":
+        return Design(self.formula, self.levels, self.weights, {**self.aliases, **aliases})
 
     @property
     def ids(self) -> set[str]:

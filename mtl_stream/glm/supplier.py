@@ -15,7 +15,7 @@ from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Settled, Supplier, settle, warn_unconverged
-from mtl_stream.formula.design import Design
+from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.glm.iteration import Iteration
@@ -104,6 +104,7 @@ class GlmSupplier(Supplier):
     def reread(self, fences: Fences) -> Sample:
         passes, like, codes, units = self._passes, self._like, self._start.family, self._start.units
         request = replace(self._start.request, fences=fences)
+        aliases = passes.model.design.aliases if passes.model.design else None
         passes.model = replace(self._start, request=request, outcomes=passes.model.outcomes)
         self._first = first = passes.first()
         if not first.n_units:
@@ -111,7 +112,9 @@ class GlmSupplier(Supplier):
         codes = codes[
             np.zeros(first.n_units, int) if units is None else find_units(units, first.units)
         ]
-        design = like.design if like else Design(request.formula, first.levels, request.weights)
+        design = (
+            like.design if like else Design(request.formula, first.levels, request.weights, aliases)
+        )
         passes.model = replace(passes.model, design=design, units=first.units, family=codes)
         self.sample = replace(
             Sample.summarised(first, design),
@@ -121,6 +124,10 @@ class GlmSupplier(Supplier):
             outcomes=passes.model.outcomes,
         )
         return self.sample
+
+    def drop(self, aliases: Aliases) -> None:
+        super().drop(aliases)
+        self._passes.model = replace(self._passes.model, design=self.sample.design)
 
     def moments(self) -> Moments:
         return self._state.moments

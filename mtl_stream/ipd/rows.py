@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import TypeAlias
@@ -13,7 +13,7 @@ import pandas as pd
 from mtl_stream.columns.blocks import Block, copied
 from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.columns.uniting import unite
-from mtl_stream.formula.design import Design
+from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.formula.features import Levels
 from mtl_stream.formula.ranking import Tally
 from mtl_stream.formula.terms import parse_formula
@@ -124,6 +124,15 @@ class Table:
     pieces: list[Piece]  # each sorted by unit
     count: np.ndarray  # (M,) rows of each unit
     losses: Losses
+
+    def without(self, aliases: Aliases) -> "Table":
+        """Return the table less some columns. It takes over the pieces."""
+        design = self.design.without(aliases)
+        stored = [feature for feature in self.design.features if feature.parts]
+        if gone := [j for j, feature in enumerate(stored) if feature not in design.features]:
+            for piece in self.pieces:
+                piece.values = np.delete(piece.values, gone, axis=0)
+        return replace(self, design=design)
 
     def batches(self, n_rows: int) -> list[Batch]:
         """Cut the units into runs of about `n_rows` rows, and say where each run's rows are."""

@@ -9,6 +9,7 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from mtl_stream.fitting.supplier import Supplier
+from mtl_stream.formula.design import Aliases
 from mtl_stream.ipd.rows import load_rows
 from mtl_stream.ipd.system import form_evidence, form_moments
 from mtl_stream.mixed.basis import Basis
@@ -29,6 +30,7 @@ class IpdSupplier(Supplier):
     def __init__(self, data: Any, formula: str, reading: Reading) -> None:
         self._data, self._reading = data, replace(reading, scheduler="threads")
         self._formula, self.stages = formula, Stages()
+        self._dropped: Aliases = {}
         super().__init__(self.reread(()), self.stages)
 
     def reread(self, fences: Fences) -> Sample:
@@ -37,7 +39,8 @@ class IpdSupplier(Supplier):
         with open_model(self._data, self._formula, self._reading) as (rows, request):
             self._threads = rows.plan.threads
             with ThreadPoolExecutor(self._threads) as pool, self.stages.measure("load"):
-                self._table = table = load_rows(rows, replace(request, fences=fences), pool)
+                table = load_rows(rows, replace(request, fences=fences), pool)
+        self._table = table = table.without(self._dropped)
         held = sum(piece.values.nbytes + piece.unit.nbytes for piece in table.pieces)
         facts = {
             "bytes_read": held,
@@ -46,6 +49,11 @@ class IpdSupplier(Supplier):
         }
         self.sample = pick(Sample, vars(table) | facts)
         return self.sample
+
+    def drop(self, aliases: Aliases) -> None:
+        super().drop(aliases)
+        self._table, self._moments = self._table.without(aliases), None
+        self._dropped = self.sample.design.aliases
 
     @contextmanager
     def _pool(self) -> Iterator[ThreadPoolExecutor]:

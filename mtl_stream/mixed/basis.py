@@ -11,6 +11,12 @@ _COLLINEAR = 1e-11
 _EXACT_FIT = 1e-14
 
 
+class CollinearError(ModelError):
+    """Some features add nothing to those before them."""
+
+    aliases: dict[str, list[str]]  # for each, the features that make it; none for a constant
+
+
 @dataclass(frozen=True)
 class Basis:
     """Working columns are `([z x y] - centre) @ matrix`: uncorrelated, with unit mean square.
@@ -87,24 +93,37 @@ def whitening(gram: np.ndarray, size: np.ndarray, n_rows: float, names: list[str
             f"{n_rows:.0f} rows cannot fit {k - 1} coefficients and a variance. "
             "Use more rows or fewer terms."
         )
-    matrix = np.zeros((k, k))
+    matrix, aliases = np.zeros((k, k)), dict[str, list[str]]()
     for j in range(k):
-        is_response = j == k - 1
-        if gram[j, j] <= 1e-28 * size[j]:
-            remedy = "There is nothing to explain." if is_response else "Drop it from the formula."
-            raise ModelError(f"{names[j]!r} has the same value in every row used. {remedy}")
         projection = gram[j, :j] @ matrix[:j, :j]
-        left = gram[j, j] - projection @ projection
-        matrix[:j, j], matrix[j, j] = -matrix[:j, :j] @ projection, 1.0
-        if left <= (_EXACT_FIT if is_response else _COLLINEAR) * gram[j, j]:
-            shares = np.abs(matrix[:j, j]) * np.sqrt(np.diag(gram)[:j] / gram[j, j])
-            others = ", ".join(repr(names[i]) for i in np.flatnonzero(shares > 1e-4))
-            raise ModelError(
-                f"The response {names[j]!r} is an exact function of {others}, so there is no "
-                "noise to estimate. Drop the feature that repeats the response."
-                if is_response
-                else f"The features are collinear: {names[j]!r} is a linear combination of "
-                f"{others}. Drop one of them from the formula."
-            )
-        matrix[:, j] /= np.sqrt(left)
+        left, column = gram[j, j] - projection @ projection, -matrix[:j, :j] @ projection
+        if gram[j, j] <= 1e-28 * size[j]:
+            aliases[names[j]] = []
+        elif left <= (_EXACT_FIT if j == k - 1 else _COLLINEAR) * gram[j, j]:
+            shares = np.abs(column) * np.sqrt(np.diag(gram)[:j] / gram[j, j])
+            aliases[names[j]] = [names[i] for i in np.flatnonzero(shares > 1e-4)]
+        else:
+            matrix[: j + 1, j] = np.append(column, 1.0) / np.sqrt(left)
+    if aliases:
+        raise _refusal(aliases, names[-1])
     return matrix
+
+
+def _refusal(aliases: dict[str, list[str]], response: str) -> ModelError:
+    name = response if response in aliases else next(iter(aliases))
+    others = ", ".join(map(repr, aliases[name]))
+    if name == response:
+        return ModelError(
+            f"The response {name!r} is an exact function of {others}, so there is no noise to "
+            "estimate. Drop the feature that repeats the response."
+            if others
+            else f"{name!r} has the same value in every row used. There is nothing to explain."
+        )
+    error = CollinearError(
+        f"The features are collinear: {name!r} is a linear combination of {others}. Drop one of "
+        "them from the formula."
+        if others
+        else f"{name!r} has the same value in every row used. Drop it from the formula."
+    )
+    error.aliases = aliases
+    return error

@@ -116,7 +116,7 @@ def save(
     """
     import xarray as xr
 
-    design = {"formula": fit.formula, "weights": fit.design.weights}
+    design = {"formula": fit.formula, "weights": fit.design.weights, "aliases": fit.design.aliases}
     arrays, attrs = {}, {"design": design | {"levels": levels_to_json(fit.design.levels)}}
     for name, (field, *dims) in zip(_SCHEMA, map(str.split, _SCHEMA.values()), strict=True):
         if isinstance(value := attrgetter(field)(fit), np.ndarray):
@@ -175,5 +175,7 @@ def load(store: Location) -> Model:
         inner = [field for field in fields if field.rpartition(".")[0] == record]
         fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
     given = dataset.attrs["design"]
-    design = Design(given["formula"], levels_from_json(given["levels"]), given["weights"])
+    design = Design(
+        given["formula"], levels_from_json(given["levels"]), given["weights"], given.get("aliases")
+    )
     return Model(design=design, **decode_census(dataset, dataset.attrs["fit_n_dropped"]), **fields)

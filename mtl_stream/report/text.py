@@ -22,6 +22,9 @@ class Summary(str):
         return str(self)
 
 
+_MOST_ALIASED = 5  # columns named in a sentence
+
+
 def _listing(numbers: pd.Series) -> str:
     shown = [f"{number:,}" for number in numbers.iloc[:12]]
     if len(numbers) > 12:
@@ -122,6 +125,13 @@ def _about_the_rows(fit: Model) -> list[str]:
         notes.append(f"{fit.n_dropped:,} rows were dropped: {fit.losses.causes()}.")
     if len(lost := fit.lost_units):
         notes.append(f"{len(lost):,} units lost every row, and are not in the fit: {some(lost)}.")
+    for name, others in fit.design.aliases.items():
+        named = ", ".join(others[:_MOST_ALIASED]) + ", ..." * (len(others) > _MOST_ALIASED)
+        cause = f"is a linear combination of {named}" if others else "is the same in every row"
+        notes.append(f"{name} {cause}, so it was dropped from the model.")
+    for factor, labels in fit.design.levels.items():
+        if len(labels) == 1:
+            notes.append(f"{factor.name} is {labels[0]!r} in every row, so it has no effect here.")
     texts = {name: fit.units.unique(name) for name in fit.units.names}
     texts |= {factor.name: pd.Index(labels) for factor, labels in fit.design.levels.items()}
     for name, values in texts.items():

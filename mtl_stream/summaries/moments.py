@@ -1,6 +1,7 @@
 """One model's view of the per-unit statistics: the arrays that the estimators start from."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,6 +28,12 @@ class Moments:
         """Return the moments of some units, without their `log_weight`."""
         arrays = {name: getattr(self, name)[units] for name in ("count", "weight", "mean", "cross")}
         return replace(self, log_weight=0.0, **arrays)
+
+    def without(self, names: Container[str]) -> "Moments":
+        """Return the view that lacks these global columns."""
+        gone = [j for j, name in enumerate(self.common, len(self.heterogeneous)) if name in names]
+        common = tuple(name for name in self.common if name not in names)
+        return replace(self, common=common, columns=np.delete(self.columns, gone))
 
 
 def pair_places(columns: np.ndarray, n_stored: int) -> np.ndarray:

@@ -14,8 +14,7 @@ DATA = CASE.data
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (DATA.assign(x2=2 * DATA.x1 - DATA.z + 3), "collinear: 'x2' .* 'z', 'x1'"),
-        (DATA.assign(x1=0.1), "'x1' has the same value"),
+        (DATA.assign(z=0.1), "'z' has the same value"),
         (DATA.assign(y=1e8 + 0.1), "'y' has the same value"),
         (DATA.assign(y=DATA.x1 * 2), "'y' is an exact function of 'x1'"),
         (DATA.assign(y=DATA.unit**2), "varies within units"),

@@ -178,7 +178,6 @@ def test_refusals(formula, message):
 def test_a_formula_that_the_summaries_cannot_serve():
     summaries = mtl.summarize(FRAME, "y ~ price + a + (1 | g)", where="a == 'F'")
     for formula, message in [
-        (None, "a is 'F' in every row"),
         ("y ~ prise + (1 | g)", "Did you mean 'price'"),
         ("w ~ price + (1 | g)", "must keep the response"),
     ]:

@@ -178,7 +178,6 @@ def test_many_small_interleaved_units_from_a_store(tmp_path):
         ({"w": -1.0}, {"weights": "w"}, "'w' .* negative"),
         ({"y": np.nan}, {}, "no rows to use"),
         ({}, {"where": "x1 > 99"}, "none passes"),
-        ({"x2": lambda data: 2 * data.x1}, {}, "collinear"),
         ({"x2": lambda data: 1e200 * data.x2}, {}, "'x2' overflow"),
         ({"unit": 1}, {}, "one unit"),
     ],
