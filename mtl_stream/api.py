@@ -132,7 +132,9 @@ class Fit(Model):
                 raise DataError(
                     "This fit is of estimates. Give it new sites through from_estimates."
                 )
-            return summarize_rows(data, self.formula, replace(reading, weights=weights))
+            return summarize_rows(
+                data, self.formula, replace(reading, weights=weights), self.design.constants
+            )
         for name in reading.given("where", "cache", "checkpoint"):
             raise MtlError(f"{name} needs the rows. Give it to summarize.")
         data.check_alike(weights, self.estimates, "the fit")
@@ -226,7 +228,10 @@ def _open_glm(
 ) -> Iterator[GlmSupplier]:
     for name in reading.given("cache", "checkpoint"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
-    with open_model(data, formula, reading) as (rows, request):
+    with open_model(data, formula, reading, like.design.constants if like else None) as (
+        rows,
+        request,
+    ):
         yield GlmSupplier(rows, request, family, like)
 
 

@@ -1,39 +1,277 @@
-"""The calls that make several columns of one."""
+"""`scale`, `poly`, `ns` and `bs`, with R's arguments and values.
+
+A call that needs facts about the whole column is settled by writing those out as its arguments.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mtl_stream.columns.blocks import Block
-from mtl_stream.errors import FormulaError
-from mtl_stream.formula.expressions import check, evaluate_numbers, operate
-from mtl_stream.formula.syntax import Node, arguments
+from mtl_stream.errors import DataError, FormulaError, ModelError
+from mtl_stream.formula.expressions import check, evaluate_numbers
+from mtl_stream.formula.syntax import Node, arguments, parse
 
 _MAX_DEGREE = 25  # R's poly fails at about this one
+_MAX_DF = 100  # each knot takes a table of its own in the passes that find it
+_SAME = 1e-12  # constants that differ by this share do so by rounding
+
+# For each call that needs the whole column, the call with what that gave written out.
+Constants: TypeAlias = Mapping[Node, Node]
 
 
-def _read(call: Node) -> tuple[Node, int]:
-    given = arguments(call, "x", "degree", "raw")
-    if "raw" not in given or given["raw"].text not in ("TRUE", "True", "T"):
-        check(call)
-    degree = given["degree"].value if "degree" in given else 1
-    if not (isinstance(degree, int) and 1 <= degree <= _MAX_DEGREE):
-        raise FormulaError(f"The degree in {call.text} must be from 1 to {_MAX_DEGREE}.")
-    return check(given["x"]), degree
+def _spelt(values: Iterable[float]) -> str:
+    return f"c({', '.join(repr(float(value)) for value in values)})"
+
+
+def recurrence(x: np.ndarray, weight: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return R's alpha and norm2, each (degree + 1,), of the monic orthogonal polynomials.
+
+    p[j + 1] = (x - alpha[j]) p[j] - norm2[j] / norm2[j - 1] p[j - 1], and norm2[j] = |p[j]|^2.
+    """
+    alpha, norm2 = np.zeros((2, degree + 1))
+    origin = x[len(x) // 2]
+    x, last, now = x - origin, np.zeros(len(x)), np.ones(len(x))
+    for j in range(min(degree + 1, len(x))):
+        norm2[j] = (squares := weight * now**2).sum()
+        alpha[j] = (squares * x).sum() / norm2[j]
+        last, now = now, (x - alpha[j]) * now - (norm2[j] / norm2[j - 1] if j else 0) * last
+    return alpha + origin, norm2
+
+
+class Basis(ABC):
+    """A call with its arguments read."""
+
+    width = 1  # the number of its columns
+    settled: bool  # it needs nothing of the whole column
+
+    def __init__(self, call: Node, *names: str) -> None:
+        self.call, self._given = call, arguments(call, "x", *names)
+        self.x = check(self._given["x"])
+
+    @abstractmethod
+    def values(self, x: np.ndarray) -> np.ndarray:
+        """Return (width, rows) the columns of a settled call."""
+
+    def _wrong(self, name: str, wanted: str) -> FormulaError:
+        return FormulaError(f"In {self.call.text}, {name} must be {wanted}.")
+
+    def _flag(self, name: str, *, default: bool | None = False) -> bool | None:
+        """Return TRUE or FALSE, and None for any other value."""
+        if name not in self._given:
+            return default
+        text = self._given[name].text
+        return text[0] == "T" if text in ("T", "TRUE", "True", "F", "FALSE", "False") else None
+
+    def _switch(self, name: str) -> bool:
+        if (flag := self._flag(name)) is None:
+            raise self._wrong(name, "TRUE or FALSE")
+        return flag
+
+    def _whole(self, name: str, default: int, least: int, most: int) -> int:
+        value = self._given[name].value if name in self._given else default
+        if not (isinstance(value, int) and least <= value <= most):
+            raise self._wrong(name, f"a whole number from {least} to {most}")
+        return value
+
+    def _numbers(self, name: str, size: int | None = None) -> Any:
+        if (node := self._given.get(name)) is None:
+            return None
+        items = node.args if node.op in ("list", "()") else (node,)
+        values = np.array(
+            [item.value for item in items if isinstance(item.value, int | float)], float
+        )
+        if np.isfinite(values).sum() < len(items) or size not in (None, len(values)):
+            raise self._wrong(name, "a number" if size == 1 else f"{size or 'some'} numbers in c()")
+        return values
+
+
+class Scale(Basis):
+    degree = 1
+
+    def __init__(self, call: Node) -> None:
+        super().__init__(call, "center", "scale")
+        self._center, self._scale = self._constant("center", 0.0), self._constant("scale", 1.0)
+        if self._scale == 0:
+            raise self._wrong("scale", "other than 0")
+        self.settled = None not in (self._center, self._scale)
+
+    def _constant(self, name: str, neutral: float) -> Any:
+        if (flag := self._flag(name, default=True)) is None:
+            return float(self._numbers(name, 1)[0])
+        return None if flag else neutral
+
+    def settle(self, alpha: np.ndarray, norm2: np.ndarray) -> str:
+        center = float(alpha[0]) if self._center is None else self._center
+        squares = norm2[1] + norm2[0] * (alpha[0] - center) ** 2
+        # A constant stays one, for the fit to drop.
+        scale = self._scale or float(np.sqrt(squares / max(norm2[0] - 1, 1))) or 1.0
+        return f"scale({self.x.text}, center = {center!r}, scale = {scale!r})"
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        return ((x - self._center) / self._scale)[None]
+
+
+class Polynomial(Basis):
+    def __init__(self, call: Node) -> None:
+        super().__init__(call, "degree", "coefs", "raw")
+        self.width = self.degree = self._whole("degree", 1, 1, _MAX_DEGREE)
+        self._raw, coefs = self._switch("raw"), self._given.get("coefs")
+        if coefs is not None:
+            if not coefs.calls("list") or len(coefs.args) != 2:
+                raise self._wrong("coefs", "list(alpha = c(...), norm2 = c(...))")
+            self._given |= arguments(coefs, "alpha", "norm2")
+            self._alpha = self._numbers("alpha", self.degree)
+            self._norm2 = self._numbers("norm2", self.degree + 2)[1:]  # R's starts with a 1
+        self.settled = self._raw or coefs is not None
+
+    def settle(self, alpha: np.ndarray, norm2: np.ndarray) -> str:
+        if not (norm2 > 0).all():
+            raise DataError(
+                f"{self.call.text} needs more than {self.degree} different values of "
+                f"{self.x.name}. Lower the degree."
+            )
+        coefs = f"list(alpha = {_spelt(alpha[:-1])}, norm2 = {_spelt([1, *norm2])})"
+        return f"poly({self.x.text}, {self.degree}, coefs = {coefs})"
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        if self._raw:
+            return np.cumprod(np.broadcast_to(x, (self.degree, len(x))), axis=0)
+        norm2, columns = self._norm2, [np.ones(len(x)), x - self._alpha[0]]
+        for j in range(1, self.degree):
+            columns.append(
+                (x - self._alpha[j]) * columns[j] - norm2[j] / norm2[j - 1] * columns[j - 1]
+            )
+        return np.array(columns[1:]) / np.sqrt(norm2[1:, None])
+
+
+class Spline(Basis):
+    """B-splines, or for `ns` those combinations of the cubic ones that are straight at the ends."""
+
+    def __init__(self, call: Node) -> None:
+        self._natural = call.calls("ns")
+        degree = () if self._natural else ("degree",)
+        super().__init__(call, "df", "knots", *degree, "intercept", "Boundary.knots")
+        self._degree, self._intercept = (
+            self._whole("degree", 3, 1, _MAX_DEGREE),
+            self._switch("intercept"),
+        )
+        self._knots, self.ends = self._numbers("knots"), self._numbers("Boundary.knots", 2)
+        fewest = (1 if self._natural else self._degree) + self._intercept
+        # The shares of the column that lie below each knot that is still to be found.
+        self.shares = np.empty(0)
+        if self._knots is None:
+            self.shares = np.linspace(
+                0, 1, self._whole("df", fewest, fewest, _MAX_DF) - fewest + 2
+            )[1:-1]
+            self._knots = np.empty(0)
+        self.width = fewest + len(self._knots) + len(self.shares)
+        self.settled = self.ends is not None and not len(self.shares)
+        if self.ends is not None:
+            self.ends.sort()
+            self._check(self._knots, self.ends)
+
+    def _check(self, knots: np.ndarray, ends: np.ndarray) -> None:
+        if not (ends[0] < ends[1] and ((ends[0] < knots) & (knots < ends[1])).all()):
+            raise DataError(
+                f"{self.call.text} needs knots strictly between two different ends, and has "
+                f"{_spelt(knots)} and {_spelt(ends)}. Many equal values cause this. Lower df, or "
+                "give other knots = c(...)."
+            )
+
+    def settle(self, quantiles: np.ndarray, extremes: np.ndarray) -> str:
+        knots, ends = (
+            np.append(self._knots, quantiles),
+            extremes if self.ends is None else self.ends,
+        )
+        self._check(knots, ends)
+        more = (
+            f", degree = {self._degree}" * (self._degree != 3)
+            + ", intercept = TRUE" * self._intercept
+        )
+        places = f"knots = {_spelt(knots)}, Boundary.knots = {_spelt(ends)}"
+        return f"{self.call.value}({self.x.text}, {places}{more})"
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        from scipy.interpolate import BSpline
+
+        ends, degree = self.ends, self._degree
+        knots = np.sort(np.append(ends.repeat(degree + 1), self._knots))
+        mix = np.eye(len(knots) - degree - 1)[:, not self._intercept :]
+        if not self._natural:
+            return BSpline(knots, mix, degree)(x).T
+        bends = BSpline(knots, mix, degree)(ends, nu=2)
+        spline = BSpline(knots, mix @ np.linalg.qr(bends.T, "complete")[0][:, 2:], degree)
+        values = spline(inside := np.clip(x, *ends))
+        beyond = np.flatnonzero(x != inside)
+        values[beyond] += spline(inside[beyond], nu=1) * (x - inside)[beyond, None]
+        return values.T
+
+
+_KINDS: dict[str, Any] = {"scale": Scale, "poly": Polynomial, "ns": Spline, "bs": Spline}
+
+
+@lru_cache(maxsize=256)
+def read_basis(text: str) -> Basis:
+    return _KINDS[(call := parse(text)).value](call)
+
+
+def call_of(node: Node) -> Node:
+    return node.args[0] if node.op == "[]" else node
 
 
 def is_basis(node: Node) -> bool:
     """Tell whether `node` is such a call, or one of its columns."""
-    return (node.args[0] if node.op == "[]" else node).calls("poly")
+    return call_of(node).calls(*_KINDS)
 
 
 def columns_of(node: Node) -> list[Node]:
     """Return a factor for each column that `node` stands for."""
-    call = node.args[0] if node.op == "[]" else node
-    found = [Node("[]", (call,), j + 1, f"{call.text}[{j + 1}]") for j in range(_read(call)[1])]
+    width = read_basis((call := call_of(node)).text).width
+    found = [Node("[]", (call,), j + 1, f"{call.text}[{j + 1}]") for j in range(width)]
     if node.op == "[]" and node not in found:
-        raise FormulaError(f"{call.text} has {len(found)} columns, so there is no {node.text}.")
-    return [node] if node.op == "[]" else found
+        raise FormulaError(f"{call.text} has {width} columns, so there is no {node.text}.")
+    return [node] if node.op == "[]" or node.calls("scale") else found
 
 
-def evaluate_basis(factor: Node, block: Block) -> np.ndarray:
-    x = evaluate_numbers(_read(factor.args[0])[0], block)
-    return operate("^", x, factor.value, factor)
+def unsettled(factors: Iterable[Node]) -> list[Node]:
+    """Return the calls among `factors` that need the whole column."""
+    calls = dict.fromkeys(call_of(factor) for factor in factors if is_basis(factor))
+    return [call for call in calls if not read_basis(call.text).settled]
+
+
+def evaluate_basis(call: Node, block: Block, constants: Constants) -> np.ndarray:
+    """Return (width, rows) the columns of a call."""
+    if not (basis := read_basis(constants.get(call, call).text)).settled:
+        raise FormulaError(f"{call.text} needs the rows of the fit. Write its constants out.")
+    x = np.asarray(evaluate_numbers(basis.x, block), np.float64)
+    with np.errstate(all="ignore"):
+        values = np.ascontiguousarray(basis.values(x))
+    values[:, np.isinf(x)] = np.inf  # NaN would drop the row quietly
+    return values
+
+
+def check_same(ours: Constants, theirs: Constants, both: str) -> None:
+    """Refuse to use together `both`, whose whole columns gave these constants."""
+    for call in ours:
+        first, second = (
+            [node.value for node in each[call].walk() if isinstance(node.value, float)]
+            for each in (ours, theirs)
+        )
+        if not np.allclose(first, second, rtol=_SAME, atol=0):
+            raise ModelError(
+                f"{both} have different columns for {call.text}, since each took its knots or "
+                "constants from its own rows. Summarize all the rows at once, or write in every "
+                f"formula {ours[call].text}"
+            )
+
+
+def constants_to_json(constants: Constants) -> dict[str, str]:
+    return {call.text: settled.text for call, settled in constants.items()}
+
+
+def constants_from_json(constants: Mapping[str, str]) -> Constants:
+    return {parse(call): parse(settled) for call, settled in constants.items()}

@@ -7,6 +7,7 @@ import numpy as np
 from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, suggest
+from mtl_stream.formula.bases import Constants, unsettled
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
@@ -62,11 +63,15 @@ class Design:
         levels: Levels,
         weights: str | None = None,
         aliases: Aliases | None = None,
+        constants: Constants | None = None,
     ) -> None:
         self.formula = formula
         self.parsed = parse_formula(formula)
         self.levels = {f: reference_first(f, levels[f]) for f in self.parsed.factors if f in levels}
         self.weights = weights
+        self.constants = (
+            {c: constants[c] for c in unsettled(self.parsed.factors)} if constants else {}
+        )
         earlier: list[Term] = []
         z = _code(self.parsed.heterogeneous, self.levels, earlier)
         x = _code(self.parsed.common, self.levels, earlier)
@@ -83,7 +88,9 @@ class Design:
             raise FormulaError(f"Two terms would be named {twice!r}. Rename the column.")
 
     def without(self, aliases: Aliases) -> "Design":
-        return Design(self.formula, self.levels, self.weights, {**self.aliases, **aliases})
+        return Design(
+            self.formula, self.levels, self.weights, {**self.aliases, **aliases}, self.constants
+        )
 
     @property
     def ids(self) -> set[str]:

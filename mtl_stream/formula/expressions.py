@@ -50,7 +50,7 @@ _ARITY = {
     "ifelse": 3,
 }
 _WHOLE_COLUMN = {
-    *("scale", "center", "standardize", "poly", "bs", "ns", "cr", "cut", "rank", "lag", "diff"),
+    *("center", "standardize", "cr", "cut", "rank", "lag", "diff"),
     *("mean", "median", "sd", "std", "var", "min", "max", "sum", "cumsum", "quantile"),
 }
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
@@ -60,10 +60,16 @@ def check(tree: Node) -> Node:
     """Return `tree` if it is a row-wise expression, and refuse it otherwise."""
     lists = {id(node.args[1]) for node in tree.walk() if node.op in ("in", "not in")}
     for node in tree.walk():
+        if node.calls("scale", "poly", "ns", "bs"):
+            raise FormulaError(
+                f"{node.text} can be a term or part of an interaction, and cannot be used inside "
+                "an expression, a filter or the response. Write the constants out there, as in "
+                "I((x - 50) / 10)."
+            )
         if node.calls(*_WHOLE_COLUMN):
             raise FormulaError(
                 f"{node.text} needs the whole column, and rows are read in blocks. Write the "
-                "constants out, as in I((x - 50) / 10) or x + I(x^2), or add a column to the data."
+                "constants out, as in I((x - 50) / 10), use scale(x), or add a column to the data."
             )
         if node.op == "call" and node.value not in _ARITY:
             raise FormulaError(f"{node.value}() cannot be used here. {suggest(node.value, _ARITY)}")

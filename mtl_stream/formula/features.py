@@ -13,7 +13,7 @@ from mtl_stream.columns.blocks import Block, Coded, Column, Ordered, length, mis
 from mtl_stream.columns.numbering import Numbering, key_type
 from mtl_stream.columns.spelling import plain, respelt
 from mtl_stream.errors import DataError, LimitError
-from mtl_stream.formula.bases import evaluate_basis, is_basis
+from mtl_stream.formula.bases import Constants, call_of, evaluate_basis, is_basis
 from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import evaluate, numbers, operate
 from mtl_stream.formula.syntax import Node
@@ -106,16 +106,20 @@ def _as_numbers(factor: Node, column: Column, ids: set[str]) -> np.ndarray | Non
 class Factors:
     """The factors of a formula on one block. Without `categories`, the data decide which are."""
 
-    def __init__(self, formula: Formula, block: Block, categories: Levels | None = None) -> None:
+    def __init__(
+        self, formula: Formula, block: Block, categories: Levels | None, constants: Constants
+    ) -> None:
         self.n_rows = length(block)
         self.numeric: dict[Node, np.ndarray] = {}
         self.codes: dict[Node, np.ndarray] = {}  # (rows,) places among `labels`; -1 is missing
         self.labels: dict[Node, list[str]] = {}  # those that occur in the block
         self.orders: dict[Node, tuple[str, ...]] = {}  # where the data declare one
-        ids = formula.ids
+        ids, bases = formula.ids, dict[Node, np.ndarray]()
         for factor in formula.factors:
             if is_basis(factor):
-                self.numeric[factor] = evaluate_basis(factor, block)
+                if (call := call_of(factor)) not in bases:
+                    bases[call] = evaluate_basis(call, block, constants)
+                self.numeric[factor] = bases[call][0 if factor is call else factor.value - 1]
                 continue
             column = evaluate(content(factor), block)
             if categories is None:

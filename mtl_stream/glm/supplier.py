@@ -113,7 +113,9 @@ class GlmSupplier(Supplier):
             np.zeros(first.n_units, int) if units is None else find_units(units, first.units)
         ]
         design = (
-            like.design if like else Design(request.formula, first.levels, request.weights, aliases)
+            like.design
+            if like
+            else Design(request.formula, first.levels, request.weights, aliases, request.constants)
         )
         passes.model = replace(passes.model, design=design, units=first.units, family=codes)
         self.sample = replace(

@@ -106,7 +106,9 @@ def _sort(design: Design, piece: Piece, places: np.ndarray) -> None:
     """Give the rows of `piece` the final numbers of their units, and put them in that order."""
     if piece.waiting is not None:
         require_room(16 * len(piece.unit) * len(design.features), "the categories' columns")
-        reader = RowReader(Request(design.formula, design.weights), design.levels)
+        reader = RowReader(
+            Request(design.formula, design.weights, constants=design.constants), design.levels
+        )
         piece.values, piece.waiting = _values(design, reader.evaluate(piece.waiting)), None
     piece.unit[:] = places[piece.unit]
     if not _is_sorted(piece.unit):
@@ -163,7 +165,7 @@ def load_rows(rows: Pass, request: Request, pool: Executor) -> Table:
         raise request.no_rows(add_losses(losses))
 
     levels = unite_levels(request.formula, [each for s in stretches for each in s.levels])
-    design = Design(request.formula, levels, request.weights)
+    design = Design(request.formula, levels, request.weights, constants=request.constants)
     units, places = unite([stretch.numbering.index() for stretch in stretches])
     pieces = [piece for stretch in stretches for piece in stretch.pieces]
     numbers = [ours for ours, each in zip(places, stretches, strict=True) for _ in each.pieces]

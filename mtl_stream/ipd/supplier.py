@@ -45,6 +45,7 @@ class IpdSupplier(Supplier):
         facts = {
             "bytes_read": held,
             "bytes_kept": held,
+            "n_passes": rows.count,
             "grid": rows.source.grid(table.design.units),
         }
         self.sample = pick(Sample, vars(table) | facts)

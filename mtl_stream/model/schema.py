@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mtl_stream.formula.bases import constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.io import stores
@@ -116,7 +117,12 @@ def save(
     """
     import xarray as xr
 
-    design = {"formula": fit.formula, "weights": fit.design.weights, "aliases": fit.design.aliases}
+    design = {
+        "formula": fit.formula,
+        "weights": fit.design.weights,
+        "aliases": fit.design.aliases,
+        "constants": constants_to_json(fit.design.constants),
+    }
     arrays, attrs = {}, {"design": design | {"levels": levels_to_json(fit.design.levels)}}
     for name, (field, *dims) in zip(_SCHEMA, map(str.split, _SCHEMA.values()), strict=True):
         if isinstance(value := attrgetter(field)(fit), np.ndarray):
@@ -176,6 +182,10 @@ def load(store: Location) -> Model:
         fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
     given = dataset.attrs["design"]
     design = Design(
-        given["formula"], levels_from_json(given["levels"]), given["weights"], given.get("aliases")
+        given["formula"],
+        levels_from_json(given["levels"]),
+        given["weights"],
+        given.get("aliases"),
+        constants_from_json(given.get("constants", {})),
     )
     return Model(design=design, **decode_census(dataset, dataset.attrs["fit_n_dropped"]), **fields)

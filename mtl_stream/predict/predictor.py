@@ -167,7 +167,7 @@ class Predictor:
     def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
         """Return an array for each of `outputs`, and how many predictions are for unseen units."""
         design = self.design
-        factors = Factors(design.parsed, block, categories=design.levels)
+        factors = Factors(design.parsed, block, design.levels, design.constants)
         eta = np.zeros(factors.n_rows)
         if design.levels:
             eta[absent := factors.incomplete()] = np.nan

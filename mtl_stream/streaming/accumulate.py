@@ -36,6 +36,7 @@ class _Stretch:
             formula=self.request.formula,
             weights=self.request.weights,
             levels=self.levels,
+            constants=self.request.constants,
             units=self.units.index()[kept],
             **arrays,  # type: ignore[arg-type]
         )

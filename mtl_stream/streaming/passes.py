@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -15,7 +15,8 @@ from dask.delayed import Delayed, delayed
 from mtl_stream import __version__
 from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
-from mtl_stream.formula.terms import without_dot
+from mtl_stream.formula.bases import Constants, unsettled
+from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
 from mtl_stream.io.versions import ChangedError, Snapshot, hashed
 from mtl_stream.options import pick
@@ -28,6 +29,7 @@ from mtl_stream.streaming.rows import Request
 from mtl_stream.streaming.steps import Keeper, Step, grouped
 from mtl_stream.streaming.tasks import Graph, Watch
 from mtl_stream.streaming.tasks import Progress as Progress
+from mtl_stream.streaming.whole_columns import settle_calls
 
 Result = TypeVar("Result")
 
@@ -227,11 +229,32 @@ def open_pass(
 
 @contextmanager
 def open_model(
-    data: Any, formula: str, reading: Reading, *, summarised: bool = False
+    data: Any,
+    formula: str,
+    reading: Reading,
+    constants: Constants | None = None,
+    *,
+    summarised: bool = False,
 ) -> Iterator[tuple[Pass, Request]]:
-    """Yield the pass over the columns of `data` that a formula needs, and the request for it."""
+    """Yield the pass over the columns of `data` that a formula needs, and the request for it.
+
+    Without the `constants` of a fit, any that the formula needs are read from the rows first.
+    """
     reading.request(formula).roles()  # a mistake in the formula shows before any file is opened
     source = reading.open(data)
     request = reading.request(without_dot(formula, source.names, reading.weights))
+    calls = [] if constants else unsettled(parse_formula(request.formula).factors)
+    if calls and summarised and reading.cache is not None:
+        raise MtlError(
+            f"A cache cannot serve {calls[0].text}: a new file would change its constants, and "
+            "so every file's summaries. Leave the cache out, or write them out, as in "
+            "ns(x, knots = c(2, 5), Boundary.knots = c(0, 9)), scale(x, 50, 10) or "
+            "poly(x, 2, raw = TRUE)."
+        )
+    request = replace(request, constants=constants or {})
     with open_pass(source, request.roles(), reading, request if summarised else None) as rows:
+        if calls:
+            first = Pass(source, rows.roles, rows.plan, rows.progress, rows.snapshot)
+            request = replace(request, constants=settle_calls(first.run, request, calls))
+            rows.count = first.count
         yield rows, request

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ from mtl_stream.columns.blocks import Block, Coded, Column, Role, length, missin
 from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.errors import DataError
+from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import (
     evaluate_numbers,
@@ -58,6 +59,7 @@ class Request:
     weights: str | None = None
     where: str | None = None
     fences: Fences = ()
+    constants: Constants = field(default_factory=dict)
 
     def roles(self) -> dict[str, Role]:
         """Return the columns to read, and how."""
@@ -118,7 +120,8 @@ class RowReader:
 
     def evaluate(self, block: Block) -> Rows:
         formula, name = self.formula, self.request.weights
-        factors, ids = Factors(formula, block, self._categories), [block[u] for u in formula.units]
+        factors = Factors(formula, block, self._categories, self.request.constants)
+        ids = [block[u] for u in formula.units]
         weights = None if name is None else evaluate_numbers(Node("column", value=name), block)
         return Rows(
             block, factors, ids, self.response(block), weights, total_offset(formula, block)

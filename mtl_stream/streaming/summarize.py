@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from mtl_stream.errors import CrowdedError, FormulaError
+from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
@@ -75,23 +76,28 @@ def summarize(
         return summarize_rows(data, formula, reading)
 
 
-def summarize_rows(data: Any, formula: str, reading: Reading) -> Summaries:
+def summarize_rows(
+    data: Any, formula: str, reading: Reading, constants: Constants | None = None
+) -> Summaries:
     """Return the summaries, and leave any checkpoint for the caller's `finishing` to delete."""
-    with open_rows(data, formula, reading) as read:
+    with open_rows(data, formula, reading, constants) as read:
         return read(())
 
 
 @contextmanager
-def open_rows(data: Any, formula: str, reading: Reading) -> Iterator[Callable[[Fences], Summaries]]:
+def open_rows(
+    data: Any, formula: str, reading: Reading, constants: Constants | None = None
+) -> Iterator[Callable[[Fences], Summaries]]:
     """Yield the function that summarises the rows, less those outside some fences."""
     if parse_formula(formula).failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
-    with open_model(data, formula, reading, summarised=True) as (rows, request):
+    with open_model(data, formula, reading, constants, summarised=True) as (rows, request):
         yield partial(_read, rows, request)
 
 
 def _read(rows: Pass, request: Request, fences: Fences) -> Summaries:
     source, request = rows.source, replace(request, fences=fences)
+    n_passes = rows.count + 1
     if fences:  # what is kept is of all the rows
         rows = Pass(source, rows.roles, rows.plan, rows.progress, rows.snapshot)
     grid = source.grid(parse_formula(request.formula).units)
@@ -107,4 +113,4 @@ def _read(rows: Pass, request: Request, fences: Fences) -> Summaries:
     if not result.n_units:
         raise request.no_rows(result.losses)
     files = origins(rows.snapshot, request.where) if source.stored else ()
-    return replace(result, grid=grid, digests=(digest(result),), origins=files)
+    return replace(result, grid=grid, digests=(digest(result),), origins=files, n_passes=n_passes)

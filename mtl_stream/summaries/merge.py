@@ -10,6 +10,7 @@ import numpy as np
 
 from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError, ModelError
+from mtl_stream.formula.bases import check_same
 from mtl_stream.formula.expressions import parse_filter
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import PathLike, StorageOptions, addresses, locate
@@ -117,6 +118,7 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
                 f"{part.formula!r}. Summarize all the data with one formula."
             )
         first.check_alike(part.weights, part.estimates, f"number {number}")
+        check_same(first.constants, part.constants, f"Summaries 1 and {number}")
         for token in part.digests:
             if token in holder:
                 raise DataError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mtl_stream.errors import CrowdedError, DataError, FormulaError, ModelError, suggest
+from mtl_stream.formula.bases import Constants, check_same, constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.formula.features import Feature, Levels, expand, keys_as
 from mtl_stream.formula.ranking import only, ranking_to_json, with_ranking
@@ -50,6 +51,8 @@ class Summaries(Census):
     mean: np.ndarray  # (M, c) weighted means; the response is net of any offset
     cross: np.ndarray  # (M, c (c + 1) / 2) in `np.triu_indices(c)` order
     levels: Levels = field(default_factory=dict)
+    constants: Constants = field(default_factory=dict)  # of `scale`, `poly`, `ns` and `bs`
+    n_passes: int = 1  # over the rows
     weights: str | None = None  # the column of row weights
     log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
     digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
@@ -91,7 +94,7 @@ class Summaries(Census):
     def design(self, formula: str | None = None) -> Design:
         """Return the design of the summarised formula, or of a subset or split of its terms."""
         self.check_terms(formula := self.formula if formula is None else formula)
-        return Design(formula, self.levels, self.weights)
+        return Design(formula, self.levels, self.weights, constants=self.constants)
 
     def check_terms(self, formula: str) -> None:
         ours, theirs = parse_formula(self.formula), parse_formula(formula)
@@ -114,6 +117,7 @@ class Summaries(Census):
         design = design or self.design()
         self.check_terms(design.formula)
         design.refuse_unseen(self.levels)
+        check_same(design.constants, self.constants, "The fit and these summaries")
         keys = keys_as(self.features, self.levels, design.levels)
         places = {key: place for place, key in enumerate(keys)}
         columns = np.array([*(places.get(each.key, -1) for each in design.features), len(keys) - 1])
@@ -151,6 +155,8 @@ class Summaries(Census):
             "formula": self.formula,
             "levels": levels_to_json(self.levels),
             "ranking": ranking_to_json(self.levels),
+            "constants": constants_to_json(self.constants),
+            "n_passes": self.n_passes,
             "weights": self.weights,
             "n_dropped": self.n_dropped,
             "bytes_read": self.bytes_read,
@@ -176,6 +182,8 @@ class Summaries(Census):
             levels=with_ranking(
                 levels_from_json(dataset.attrs["levels"]), dataset.attrs.get("ranking", {})
             ),
+            constants=constants_from_json(dataset.attrs.get("constants", {})),
+            n_passes=dataset.attrs.get("n_passes", 1),
             digests=tuple(dataset.attrs["digests"]),
             origins=tuple(dataset.attrs.get("origins", ())),
             **{name: dataset.attrs[name] for name in plain},

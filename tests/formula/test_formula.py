@@ -37,7 +37,7 @@ TABLE = pd.DataFrame(
 
 
 def columns_of(design, frame):
-    return design.matrix(Factors(design.parsed, as_block(frame), design.levels)).T
+    return design.matrix(Factors(design.parsed, as_block(frame), design.levels, {})).T
 
 
 @pytest.mark.parametrize(
@@ -155,8 +155,8 @@ def test_successes_and_failures():
         ("y ~ log(.) + (1 | g)", "stands for terms"),
         ("y ~ unit price + (1 | g)", "`backticks`"),
         ("y ~ x + (1 | g", "at its end"),
-        ("y ~ scale(x) + (1 | g)", "needs the whole column"),
-        ("y ~ poly(x, 2) + (1 | g)", "x + I(x^2)"),
+        ("y ~ I(scale(x)^2) + (1 | g)", "inside an expression"),
+        ("y ~ poly(x, 0) + (1 | g)", "from 1 to 25"),
         ("y ~ I(x - mean(x)) + (1 | g)", "needs the whole column"),
         ("y ~ lgo(x) + (1 | g)", "Did you mean 'log'"),
         ("y ~ prise + (1 | g)", "Did you mean 'price'"),
