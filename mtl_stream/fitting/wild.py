@@ -6,6 +6,7 @@ coefficient at zero, or at a value that the others reject.
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from mtl_stream.summaries.moments import Moments, packed, pair_places
 
 LEAST_SUSPECT = 2.0  # a suspect is only tested, so it takes little to be one
 _LEAST_FAR = 1000.0  # a response that no residual can test takes much more
+_WILDEST = 1e10  # a value further out, in mean square, would drown the others in rounding
 _REJECTED = 5.0  # standard deviations from the others' coefficient
 _ODDS = 20.0  # by which a coefficient of zero must beat the others'
 _TAIL_DF = 4.0  # Student's, for a wild row's response, which can be large by chance, as counts are
@@ -49,6 +51,12 @@ class Extremes:
                 self.wild[units, j] = self._contradict(units, j, usual)
             # A record that is missing as a whole has the same wild value in several columns.
             self.wild[:, :-1] = self.suspect[:, :-1] & self.wild.any(axis=1, keepdims=True)
+
+    @cached_property
+    def _usual(self) -> np.ndarray:
+        """(c,) the median unit's mean squares."""
+        sample = self._squares[:: 1 + len(self._squares) // _WITNESSES]
+        return np.array([np.median(each[each > 0]) if each.any() else 1.0 for each in sample.T])
 
     def _regress(self) -> np.ndarray:
         """Return (c,) what makes a residual of the columns, from within the ordinary units."""
@@ -107,23 +115,46 @@ class Extremes:
         units = np.flatnonzero(squares > fence(squares, _LEAST_FAR))
         found = np.zeros(len(squares))
         if len(units):
-            usual = [np.median(each[each > 0]) if each.any() else 1.0 for each in self._squares.T]
             # A feature that is far out too may explain it.
-            sizes = self._squares[units] / usual
+            sizes = self._squares[units] / self._usual
             explained = _LEAST_FAR * sizes[:, :-1].max(axis=1, initial=1.0)
-            found[units] = sizes[:, -1] * (sizes[:, -1] > explained)
+            found[units] = np.minimum(sizes[:, -1], _WILDEST) * (sizes[:, -1] > explained)
         return found
+
+    def _tamed(self) -> Moments:
+        """Return the moments with responses such as 1e20 scaled down to ones that are just wild."""
+        moments, pairs, squares = self.moments, self._pairs[-1], self._squares[:, -1]
+        if not self.suspect[:, -1].any():
+            return moments
+        most = _WILDEST * self._usual[-1]
+        within = moments.cross[:, pairs[-1]] / moments.weight
+        units = np.flatnonzero(
+            self.suspect[:, -1] & (np.where(self.constant, squares, within) > most)
+        )
+        if not len(units):
+            return moments
+        scale, mean, cross = (
+            np.sqrt(most / squares[units]),
+            moments.mean.copy(),
+            moments.cross.copy(),
+        )
+        gaps = mean[units, self.columns[-1]] - self._centre[-1]
+        mean[units, self.columns[-1]] = self._centre[-1] + scale * gaps
+        cross[units[:, None], pairs] *= scale[:, None]
+        cross[units, pairs[-1]] *= scale
+        return replace(moments, mean=mean, cross=cross)
 
     def repaired(self) -> Moments:
         """Return the moments with each wild column of a unit held at its usual value.
 
         A unit whose rows lie far out together is left as it is: that is where it belongs.
         """
-        moments = self.moments
+        moments = self._tamed()
         units, places = np.nonzero(self.wild)
         gaps = moments.mean[units, self.columns[places]] - self._centre[places]
         within = moments.cross[units, self._pairs[places, places]]
         few = gaps**2 * moments.weight[units] <= _TOGETHER * within
+        few |= gaps**2 > _WILDEST * self._usual[places]
         if not few.any():
             return moments
         units, places = units[few], places[few]

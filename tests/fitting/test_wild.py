@@ -185,3 +185,15 @@ def test_a_unit_that_is_wild_throughout_has_no_say(n_subgroups):
     )
     np.testing.assert_allclose(fit.alpha, [[1, -1]], atol=0.2)
     assert "y has wild values in 1 of the units: 3" in " ".join(fit.findings)
+
+
+@pytest.mark.parametrize("value", [1e6, 1e9, 9.96921e36])
+@pytest.mark.parametrize("columns", [["y"], ["y", "x1", "x2", "z"]])
+@pytest.mark.parametrize("spoilt", [[5, 900], range(20)])
+def test_summaries_survive_fill_values_of_any_size(value, columns, spoilt):
+    rows = simulate(0, alpha=THREE_APART).data.copy()
+    clean = mtl.fit(rows, FORMULA)
+    rows.loc[spoilt, columns] = value
+    fit = mtl.fuse(mtl.summarize(rows, FORMULA))
+    assert fit.n_subgroups == 3
+    np.testing.assert_allclose(fit.beta, clean.beta, atol=0.02)
