@@ -56,10 +56,13 @@ def refine(
     if sample is not forms:
         whole = Search(forms, known, replace(first.limits, min_size=limits.min_size), advance)
         chosen = first.best.mixture.n_subgroups
-        for size in sorted({1, chosen, chosen + 1} & first.found.keys()):
+        for size in sorted({1, chosen}):
             whole.climb(moves.inside(first.found[size].mixture, first.found[size]))
         if chosen not in whole.found:
             whole.descend(first.best.mixture, patience=2)
+        # Tails too slight for the sample to show would otherwise cost several components.
+        best = whole.best.mixture
+        whole.climb(replace(best, tail=0.0 if best.tail else FIRST_TAIL))
         whole.improve(_REFINEMENTS)
         if whole.best.mixture.n_subgroups > chosen:  # the new ones may only hold outlying units
             whole.try_other_tails(1)
