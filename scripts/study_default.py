@@ -12,6 +12,7 @@ from pathlib import Path
 import checkout  # noqa: F401
 import numpy as np
 import pandas as pd
+from isosplit6 import isosplit6
 from pages import Page, markdown
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
@@ -58,7 +59,9 @@ def measure(sample: Draw, with_peers: bool) -> dict[str, float]:
         points = (np.linalg.pinv(gram, hermitian=True, rtol=1e-10) @ moment[:, :, None])[:, :, 0]
         with warnings.catch_warnings(action="ignore"):
             mixture = gmm_sweep(points, min(max(10, scenario.n_subgroups + 4), len(points) // 2))
-            found = {"GMM": (mixture.n_components, mixture.predict(points))}
+            split = isosplit6(np.ascontiguousarray(points))
+            found = {"ISO-SPLIT": (len(set(split)), split)}
+            found["GMM"] = (mixture.n_components, mixture.predict(points))
             if scenario.n_units <= 400:
                 paper = mtl.fuse(summaries, method="paper")
                 found["paper"] = (paper.n_subgroups, paper.labels)
