@@ -55,7 +55,9 @@ def _matched(fit: mtl.Fit, truth: Simulation) -> pd.DataFrame:
     np.add.at(counts, (truth.labels, fit.labels), 1)
     p, q = len(truth.beta), truth.alpha.shape[1]
     rows = p + q * counts.argmax(axis=1)[:, None] + np.arange(q)
-    return fit.coef_table().iloc[np.append(np.arange(p), rows)]
+    return fit.coef_table(clustered=None if fit.method == "refined" else False).iloc[
+        np.append(np.arange(p), rows)
+    ]
 
 
 def accuracy(fit: mtl.Fit, oracle: mtl.Fit, units: SingleUnits, truth: Simulation) -> dict:
