@@ -58,7 +58,7 @@ def about_levels(design: Design, moments: Moments, trust: np.ndarray) -> list[st
     ]
 
 
-def about_contrasts(evidence: Evidence, solution: Solution) -> list[str]:
+def about_contrasts(evidence: Evidence, solution: Solution, shift: np.ndarray) -> list[str]:
     """Notice a global term whose effect within units is not that between them.
 
     This is the score test of one more column, which is the term as it varies between units.
@@ -79,7 +79,7 @@ def about_contrasts(evidence: Evidence, solution: Solution) -> list[str]:
     whole = np.einsum("aj,ab,bj->j", columns, within + between, columns)
     seen = information > 1e-6 * whole
     gap = np.where(seen, score @ columns, 0.0) / np.where(seen, information, 1.0)
-    inside = basis.beta(beta) - gap * np.diag(to_user @ inverse @ between @ columns)
+    inside = basis.beta(beta) + shift - gap * np.diag(to_user @ inverse @ between @ columns)
 
     default, model = (
         np.diag(basis.covariance(e.covariance))[split:]

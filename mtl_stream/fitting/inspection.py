@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.matching import find_units
+from mtl_stream.errors import ModelError
 from mtl_stream.fitting.estimate import Weighing
 from mtl_stream.fitting.wild import LEAST_SUSPECT, Extremes
+from mtl_stream.mixed.basis import CollinearError
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.noise import LEAST_TRUST, fit_noise, log_density
 from mtl_stream.model.record import Sample
@@ -21,11 +23,23 @@ _WILD_SHARE, _FEWEST_WILD = 0.1, 2  # more rows than both are the unit's nature,
 _FEW_UNITS = 0.02  # a larger share of units that lie far out is a subgroup
 
 
+def _is_collinear(moments: Moments) -> bool:
+    try:
+        gather_evidence(moments)
+    except ModelError as error:
+        return isinstance(error, CollinearError)
+    return False
+
+
 class Inspection:
     """`gather` gives the evidence of the moments as they are. `always` is as in `fit_noise`."""
 
     def __init__(self, extremes: Extremes, gather: Callable[[], Evidence], *, always: bool) -> None:
         self.extremes, repaired = extremes, extremes.repaired()
+        # A repair breaks any exact relation between the columns. Fill values can feign one, but
+        # not in the other units too.
+        if extremes.wild.any() and _is_collinear(extremes.moments.take(~extremes.wild.any(axis=1))):
+            gather()
         self.evidence = gather() if repaired is extremes.moments else gather_evidence(repaired)
         self._sigma2, self._law, self._squares = fit_noise(
             self.evidence, 1.0 * extremes.ordinary, always=always

@@ -25,6 +25,7 @@ from mtl_stream.mixed.gls import ConfoundedError
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.refined import polish
+from mtl_stream.model.departures import Departures
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.stages import Stages
@@ -173,6 +174,9 @@ class Supplier(ABC):
             solution = found.finished()
         if self.sample.estimates:  # their covariances are known, so the model's errors hold
             solution = solution.with_errors(errors=solution.population.model)
+        if solution.units.probabilities is None or solution.mixture.view.size:  # it is REML's
+            gain = Departures(self.sample.design, solution).log_jacobian
+            solution = replace(solution, loglik=solution.loglik + gain)
         return solution, unconverged
 
     def cautions(self, solution: Solution) -> list[str]:
@@ -183,7 +187,8 @@ class Supplier(ABC):
         trust = weighing.units.trust if weighing else np.ones(len(evidence.count))
         found = [*self._cautions, *about_levels(self.sample.design, self.moments(), trust)]
         if self.sample.family == "gaussian":  # a link makes the two effects differ by itself
-            found += about_contrasts(weighing.trusted if weighing else evidence, solution)
+            shift = Departures(self.sample.design, solution).shift
+            found += about_contrasts(weighing.trusted if weighing else evidence, solution, shift)
         return found
 
     def assign(self, model: Model) -> Units:

@@ -14,8 +14,8 @@ from mtl_stream.formula.ranking import reference_first
 from mtl_stream.formula.syntax import Node, parse
 from mtl_stream.formula.terms import Formula, Term, parse_formula
 
-# For each column that adds nothing, the earlier ones that make it; none for a constant.
-Aliases = Mapping[str, Sequence[str]]
+# For each column that adds nothing, the multiples of earlier ones that make it.
+Aliases = Mapping[str, Mapping[str, float]]
 
 
 def levels_to_json(levels: Levels) -> dict[str, list[str]]:
@@ -77,6 +77,9 @@ class Design:
         x = _code(self.parsed.common, self.levels, earlier)
         names = tuple(feature.name for feature in z + x)
         self.aliases = {f.name: aliases[f.name] for f in x if aliases and f.name in aliases}
+        self.global_features = x  # with the aliases
+        # The places of the columns that stand only inside the bar.
+        self.unwritten = [j for j, f in enumerate(z) if set(f.term) not in self.parsed.written]
         x = [feature for feature in x if feature.name not in self.aliases]
         self.features = z + x
         self.heterogeneous = tuple(feature.name for feature in z)

@@ -38,6 +38,10 @@ class Feature:
         return ":".join(names) or INTERCEPT
 
     @property
+    def term(self) -> Term:
+        return tuple(node for node, _ in self.parts)
+
+    @property
     def key(self) -> frozenset[tuple[Node, str | None]]:
         """The same for `a:b` and `b:a`."""
         return frozenset(self.parts)

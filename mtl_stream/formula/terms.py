@@ -30,6 +30,7 @@ class Formula:
     heterogeneous: tuple[Term, ...]
     common: tuple[Term, ...]
     units: tuple[str, ...]
+    written: frozenset[frozenset[Node]]  # the terms outside the bar, even if also inside it
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -189,7 +190,8 @@ def _parse_formula(text: str) -> Formula:
     if not inside:
         raise FormulaError(f"({bars[0].text}) has no term that differs between units. Add one.")
     taken = set(map(frozenset, inside))
-    common = [term for term in _by_column(_sum(outside, [()])) if frozenset(term) not in taken]
+    written = _by_column(_sum(outside, [()]))
+    common = [term for term in written if frozenset(term) not in taken]
     if (response,) in inside + common:
         raise FormulaError(f"{response.name} is both the response and a term. Remove the term.")
     return Formula(
@@ -200,6 +202,7 @@ def _parse_formula(text: str) -> Formula:
         heterogeneous=tuple(sorted(inside, key=len)),
         common=tuple(sorted(common, key=len)),
         units=tuple(dict.fromkeys(_unit_columns(bars[0].args[1]))),
+        written=frozenset(map(frozenset, written)),
     )
 
 

@@ -119,7 +119,9 @@ def form_evidence(table: Table, pool: Executor, threads: int) -> Evidence:
     gram, within = np.einsum("maj,mal->jl", rows, rows), residuals.sum(axis=0)
     gram[q:, q:] += within
     _refuse_overflow(np.diag(gram), names)
-    matrix = whitening(gram, source.mean**2 * source.weight, n_rows, names)
+    matrix = whitening(
+        gram, source.mean**2 * source.weight, n_rows, names, source.centre, source.intercept
+    )
     basis, (first, second) = (
         Basis(source.centre, matrix, q, source.intercept),
         np.triu_indices(k - q),

@@ -9,12 +9,13 @@ from mtl_stream.errors import ModelError
 # A column is collinear when the columns before it leave this share of its sum of squares.
 _COLLINEAR = 1e-11
 _EXACT_FIT = 1e-14
+NEGLIGIBLE = 1e-6  # a part of a collinear column, relative to it, that rounding can explain
 
 
 class CollinearError(ModelError):
     """Some features add nothing to those before them."""
 
-    aliases: dict[str, list[str]]  # for each, the features that make it; none for a constant
+    aliases: dict[str, dict[str, float]]  # for each, the multiples of the features that make it
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,18 @@ def square_root(matrix: np.ndarray) -> np.ndarray:
     return (vectors * np.sqrt(np.maximum(values, 0.0))) @ vectors.T
 
 
-def whitening(gram: np.ndarray, size: np.ndarray, n_rows: float, names: list[str]) -> np.ndarray:
+def whitening(
+    gram: np.ndarray,
+    size: np.ndarray,
+    n_rows: float,
+    names: list[str],
+    centre: np.ndarray | None = None,
+    intercept: int = -1,
+) -> np.ndarray:
     """Return the upper triangular T (k, k) with T' gram T = n_rows I, or name collinear columns.
 
     `size` (k,) is each column's sum of squares before centring, the scale of its rounding error.
+    `centre` and `intercept` are as in `Basis`.
     """
     k, gram, size = len(gram), gram / n_rows, size / n_rows
     if n_rows < k:
@@ -93,25 +102,28 @@ def whitening(gram: np.ndarray, size: np.ndarray, n_rows: float, names: list[str
             f"{n_rows:.0f} rows cannot fit {k - 1} coefficients and a variance. "
             "Use more rows or fewer terms."
         )
-    matrix, aliases = np.zeros((k, k)), dict[str, list[str]]()
+    matrix, aliases = np.zeros((k, k)), dict[str, dict[str, float]]()
+    spread = np.sqrt(np.maximum(np.diag(gram), 0))
     for j in range(k):
         projection = gram[j, :j] @ matrix[:j, :j]
-        left, column = gram[j, j] - projection @ projection, -matrix[:j, :j] @ projection
-        if gram[j, j] <= 1e-28 * size[j]:
-            aliases[names[j]] = []
-        elif left <= (_EXACT_FIT if j == k - 1 else _COLLINEAR) * gram[j, j]:
-            shares = np.abs(column) * np.sqrt(np.diag(gram)[:j] / gram[j, j])
-            aliases[names[j]] = [names[i] for i in np.flatnonzero(shares > 1e-4)]
-        else:
-            matrix[: j + 1, j] = np.append(column, 1.0) / np.sqrt(left)
+        left, parts = gram[j, j] - projection @ projection, matrix[:j, :j] @ projection
+        constant = gram[j, j] <= 1e-28 * size[j]
+        if not constant and left > (_EXACT_FIT if j == k - 1 else _COLLINEAR) * gram[j, j]:
+            matrix[: j + 1, j] = np.append(-parts, 1.0) / np.sqrt(left)
+            continue
+        parts[constant | (np.abs(parts) * spread[:j] <= NEGLIGIBLE * spread[j])] = 0.0
+        if centre is not None and 0 <= intercept < j:
+            level = parts[intercept] + centre[j] - parts @ centre[:j]
+            parts[intercept] = level * (abs(level) > NEGLIGIBLE * spread[j])
+        aliases[names[j]] = {names[i]: float(parts[i]) for i in np.flatnonzero(parts)}
     if aliases:
-        raise _refusal(aliases, names[-1])
+        raise _refusal(aliases, names[-1], names[intercept])
     return matrix
 
 
-def _refusal(aliases: dict[str, list[str]], response: str) -> ModelError:
+def _refusal(aliases: dict[str, dict[str, float]], response: str, intercept: str) -> ModelError:
     name = response if response in aliases else next(iter(aliases))
-    others = ", ".join(map(repr, aliases[name]))
+    others = ", ".join(repr(other) for other in aliases[name] if other != intercept)
     if name == response:
         return ModelError(
             f"The response {name!r} is an exact function of {others}, so there is no noise to "

@@ -129,6 +129,7 @@ def gather_evidence(moments: Moments, basis: Basis | None = None) -> Evidence:
     factor_units(cross, pair_places(columns, moments.mean.shape[1]), mean, weight, rows, rests)
     if basis is None:
         gram, size = gram_of(rows, unpacked(np.ones(n_units) @ rests)), grand**2 * weight.sum()
-        matrix = whitening(gram, size, float(moments.count.sum()), [*terms, moments.response])
+        names = [*terms, moments.response]
+        matrix = whitening(gram, size, float(moments.count.sum()), names, centre, intercept)
         basis = Basis(centre, matrix, q, intercept)
     return Evidence.of(rows, rests, moments.count, basis, terms, moments.log_weight)

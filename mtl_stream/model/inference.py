@@ -29,12 +29,11 @@ def _covariance(fit: Model, clustered: bool | None) -> tuple[np.ndarray, np.ndar
         )
     population = fit.solution.population
     kinds = {None: population.errors, False: population.model, True: population.clustered}
-    errors = kinds[clustered]
-    covariance = fit.solution.basis.covariance(errors.covariance)
-    unknown = np.isnan(errors.df)
+    covariance, df = fit.departures.covariance(kinds[clustered])
+    unknown = np.isnan(df)
     unknown[: population.alpha.size] |= fit.solution.unidentified().ravel()
     covariance[unknown], covariance[:, unknown] = np.nan, np.nan
-    return covariance, errors.df
+    return covariance, df
 
 
 def _t_columns(
@@ -106,7 +105,7 @@ def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
     variance = variance + np.diag(
         through @ population.errors.covariance[split:, split:] @ through.T
     )
-    error = np.sqrt(variance)
+    error = np.sqrt(np.maximum(variance + fit.departures.unit_variance(fit.solution), 0))
     margin = (error * t_quantiles(units.noise_df, level)[:, None]).ravel()
     estimate = fit.unit_coefs.to_numpy().ravel()
     table = {

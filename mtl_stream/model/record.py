@@ -10,6 +10,7 @@ import pandas as pd
 from mtl_stream.formula.design import Design
 from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.mixed.gls import dense
+from mtl_stream.model.departures import Departures
 from mtl_stream.model.solution import Solution
 from mtl_stream.options import pick
 from mtl_stream.summaries.census import Census
@@ -96,11 +97,16 @@ class Model(Sample):
         counts = np.bincount(self.solution.units.labels, minlength=self.n_subgroups)
         return pd.Series(counts, self.subgroups, name="units")
 
+    @cached_property
+    def departures(self) -> Departures:
+        """The map from `solution` to the coefficients below."""
+        return Departures(self.design, self.solution)
+
     @property
     def beta(self) -> pd.Series:
         """The global coefficients."""
-        values = self.solution.basis.beta(self.solution.population.beta)
-        return pd.Series(values, pd.Index(self.design.common, str, name="term"), name="beta")
+        names = [feature.name for feature in self.departures.features]
+        return pd.Series(self.departures.beta, pd.Index(names, str, name="term"), name="beta")
 
     @property
     def alpha(self) -> pd.DataFrame:
@@ -179,5 +185,5 @@ class Model(Sample):
         return table.rename_axis("stage").astype({"peak_bytes": int})
 
     def _by_term(self, theta: np.ndarray, index: pd.Index) -> pd.DataFrame:
-        values = self.solution.basis.theta(theta, self.solution.population.beta)
+        values = self.departures.theta(theta)
         return pd.DataFrame(values, index, pd.Index(self.design.heterogeneous, name="term"))

@@ -129,8 +129,9 @@ class Predictor:
         self._weights = None if self._noise is None else design.weights
 
         theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")
-        by_term = np.array(basis.theta(theta, population.beta).T, order="C")
-        self._coefficients = [*by_term, *basis.beta(population.beta)[:, None]]
+        by_term = np.array(fit.departures.theta(theta).T, order="C")
+        self._coefficients = [*by_term, *fit.departures.beta[:, None]]
+        self._features = design.features[: basis.q] + fit.departures.features
         self._centre, self._spread, self._blind = basis.centre[:-1], None, None
         if spread is not None:
             # Both forms act on the user's centred columns, where nothing cancels.
@@ -184,7 +185,7 @@ class Predictor:
         else:
             places = np.zeros(len(eta), np.int32)
 
-        for feature, coefficients in zip(design.features, self._coefficients, strict=True):
+        for feature, coefficients in zip(self._features, self._coefficients, strict=True):
             _add(eta, factors.column(feature), coefficients, places, feature.name)
         if (offset := total_offset(design.parsed, block)) is not None:
             _add(eta, offset, np.ones(1), places, "The offset")

@@ -17,8 +17,7 @@ def path_dataset(fit: Model) -> "xr.Dataset":
     """The solution path by `step`. A `node` is a unit, or for the refined method a cluster."""
     import xarray as xr
 
-    solution, path = fit.solution, fit.fusion_path
-    theta = solution.basis.theta(path.theta, solution.population.beta)
+    path = fit.fusion_path
     return xr.Dataset(
         {
             "lam": ("step", path.lam),
@@ -26,7 +25,7 @@ def path_dataset(fit: Model) -> "xr.Dataset":
             "criterion": ("step", path.criterion),
             "iterations": ("step", path.iterations),
             "converged": ("step", path.converged),
-            "theta": (("step", "node", "term"), theta),
+            "theta": (("step", "node", "term"), fit.departures.theta(path.theta)),
             "labels": (("step", "node"), path.labels),
         },
         {"term": list(fit.design.heterogeneous)},
@@ -41,7 +40,7 @@ def to_xarray(fit: Model) -> "xr.Dataset":
     """
     import xarray as xr
 
-    table, p = coef_table(fit), len(fit.design.common)
+    table, p = coef_table(fit), len(fit.beta)
     variables: dict[str, tuple[tuple[str, ...], np.ndarray]] = {
         "psi": (("term", "other_term"), fit.psi.to_numpy()),
         "criterion": (("candidate",), fit.selection.to_numpy()),
@@ -76,7 +75,7 @@ def to_xarray(fit: Model) -> "xr.Dataset":
         "subgroup": fit.subgroups,
         "term": terms,
         "other_term": terms,
-        "global_term": np.array(fit.design.common, str),
+        "global_term": np.array(fit.beta.index, str),
         "candidate": ("candidate", fit.candidates, {"long_name": "number of components"}),
         **(fit.grid or encode_index(fit.units, "unit")),
     }

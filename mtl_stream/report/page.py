@@ -20,6 +20,7 @@ from mtl_stream.model.record import Model
 from mtl_stream.options import checked
 from mtl_stream.report import drawing, maps, text
 from mtl_stream.report.export import units_overview
+from mtl_stream.report.levels import set_apart
 from mtl_stream.report.plots import Plots
 from mtl_stream.report.text import ERRORS_NAMED
 
@@ -71,24 +72,32 @@ def _estimate(row: Any) -> _Markup:
     return _tag("span", f"{row.estimate:{form}}", small)
 
 
+def _shared(title: str, rows: Iterable[Any]) -> _Markup:
+    cells = (
+        [row.term, _estimate(row), _number(row.std_error), _p_value(row.p_value)] for row in rows
+    )
+    return _table([title, "estimate", "std. error", "p"], cells)
+
+
 def _coefficients(fit: Model, clustered: bool | None, most: int | None = None) -> list[_Markup]:
-    """Return the table of the subgroups, and that of the global terms if there are any."""
-    rows = list(coef_table(fit, clustered=clustered).itertuples())
-    p, q = len(fit.design.common), len(fit.design.heterogeneous)
+    """Return the table of the subgroups, that of any global terms, and one for each long term."""
+    table, long = set_apart(fit, coef_table(fit, clustered=clustered))
+    rows = list(table.itertuples())
+    p, q = table["subgroup"].isna().sum(), len(fit.design.heterogeneous)
     by_subgroup = [
         [_subgroup(s), f"{size:,}", *map(_estimate, rows[p + s * q : p + (s + 1) * q])]
         for s, size in enumerate(fit.sizes.iloc[:most])
     ]
-    common = [
-        [row.term, _estimate(row), _number(row.std_error), _p_value(row.p_value)]
-        for row in rows[:p][:most]
-    ]
     parts = [_table(["subgroup", "units", *fit.design.heterogeneous], by_subgroup)]
-    parts += [_table(["shared by all units", "estimate", "std. error", "p"], common)] * bool(p)
+    parts += [_shared("shared by all units", rows[:p][:most])] * bool(p)
     note = "Below each estimate is its 95% interval" + ERRORS_NAMED[clustered] + "."
     if most and max(p, fit.n_subgroups) > most:
         note += f" These are the first {most} rows; coef_table() has all."
-    return [*parts, _tag("p", _tag("small", note))]
+    parts.append(_tag("p", _tag("small", note)))
+    for each in long:
+        about = _tag("p", _tag("code", each.term.name), f": {each.description}")
+        parts += [about, _shared("level", each.extremes.itertuples())]
+    return parts
 
 
 def _shape(fit: Model) -> list[_Markup]:

@@ -1,5 +1,6 @@
 """Plots of a fit. Each returns a matplotlib Figure, and draws on `figure` if one is given."""
 
+import re
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
@@ -13,11 +14,13 @@ from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 from mtl_stream.report import drawing
 from mtl_stream.report.drawing import GREY, INK, colour, literal, panels, prepare, span, tidy
+from mtl_stream.report.levels import Apart, set_apart
 from mtl_stream.report.maps import draw_map
 from mtl_stream.report.text import ERRORS_NAMED
 
 _MOST_LINES = 600
 _MOST_ROWS = 60  # of coefficients in one panel
+_MOST_LEVELS = 400  # marks across a strip, which are then some two pixels apart
 _PAIRED_TERMS = 4
 _REMOTE = 2.0  # deviations from zero, past which a feature's values hardly reach it
 
@@ -64,11 +67,11 @@ class Plots:
         top = tidy(figure.add_subplot(grid[0, 0]))
         bottom = tidy(figure.add_subplot(grid[1, 0], sharex=top))
         theta = path.theta[:, :: -(-path.theta.shape[1] // _MOST_LINES)]
-        values = solution.basis.theta(theta, solution.population.beta)
+        values = fit.departures.theta(theta)
         values = values[:, :, fit.design.heterogeneous.index(term)]
         # A line takes the colour of the subgroup nearest to where it starts.
         terms = [fit.design.heterogeneous.index(each) for each in fit.group_on or fit.alpha]
-        gaps = solution.basis.theta(theta[path.lam.argmin()], solution.population.beta)[:, None]
+        gaps = fit.departures.theta(theta[path.lam.argmin()])[:, None]
         gaps = np.nan_to_num(gaps - fit.alpha.to_numpy())[..., terms]
         spread = solution.basis.psi(np.linalg.pinv(solution.population.precision))
         precision = np.linalg.pinv(spread[np.ix_(terms, terms)])
@@ -200,14 +203,17 @@ class Plots:
     def coefficients(
         self, *, level: float = 0.95, clustered: bool | None = None, figure: Any = None
     ) -> Any:
-        """Draw the coefficients with their intervals: a panel a heterogeneous term, then beta."""
+        """Draw the coefficients with their intervals: a panel a heterogeneous term, then beta.
+
+        A term of more than a dozen coefficients comes last, in a strip of its own.
+        """
         fit = self._fit
-        table = coef_table(fit, level=level, clustered=clustered)
+        table, long = set_apart(fit, coef_table(fit, level=level, clustered=clustered))
         common = table[table["subgroup"].isna()].iloc[:_MOST_ROWS]
         terms, n_shown = fit.design.heterogeneous, min(fit.n_subgroups, _MOST_ROWS)
         rows, across = drawing.even_columns(len(terms), 5)
         heights = [rows * (0.9 + n_shown * (0.22 if n_shown <= 12 else 0.125))]
-        heights += [0.8 + 0.2 * len(common)] * bool(len(common))
+        heights += [0.8 + 0.2 * len(common)] * bool(len(common)) + [1.7] * len(long)
         figure = prepare(figure, 9, sum(heights) + 0.3)
         parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights).ravel()
         for place, axes in enumerate(panels(parts[0], len(terms), across)):
@@ -223,8 +229,10 @@ class Plots:
             _draw_intervals(axes, common, [INK] * len(common))
             axes.set_yticks(range(len(common)), map(literal, common["term"]))
             axes.set_title("Shared by all units", size=9.5)
+        for part, each in zip(parts[len(parts) - len(long) :], long, strict=True):
+            _draw_levels(tidy(part.subplots()), each)
         title = f"Coefficients, with {100 * level:g}% intervals" + ERRORS_NAMED[clustered]
-        if max(fit.n_subgroups, len(fit.design.common)) > _MOST_ROWS:
+        if max(fit.n_subgroups, table["subgroup"].isna().sum()) > _MOST_ROWS:
             title += f" (the first {_MOST_ROWS} of each kind)"
         figure.suptitle(title, x=0.01, ha="left", size=10)
         return figure
@@ -250,3 +258,26 @@ def _draw_intervals(axes: Any, table: pd.DataFrame, colours: list[str]) -> None:
     axes.hlines(places, low, high, "#e8eaed", linewidth=0.6, zorder=0)
     axes.axvline(0, color=GREY, linewidth=0.7, zorder=1)
     axes.set(xlim=(low, high), ylim=(len(table) - 0.4, -0.6))
+
+
+def _draw_levels(axes: Any, long: Apart) -> None:
+    """Draw a term's levels in their order: of very many, each run's lowest and highest."""
+    table = long.table.reset_index(drop=True)
+    against = " and ".join(map(literal, long.term.references))
+    title = f"{literal(long.term.name)}: {long.term.n_levels:,} levels"
+    title += f", against {against}" * bool(against)
+    if len(table) > _MOST_LEVELS:
+        run = -(-2 * len(table) // _MOST_LEVELS)
+        runs = table["estimate"].dropna().groupby(lambda place: place // run)
+        table = table.loc[np.union1d(runs.idxmin(), runs.idxmax())]
+        title += f" (the lowest and highest of every {run:,})"
+    axes.vlines(table.index, table["ci_low"], table["ci_high"], GREY, linewidth=0.8)
+    axes.scatter(table.index, table["estimate"], 7 if len(table) <= 100 else 3, INK, zorder=3)
+    axes.axhline(0, color=GREY, linewidth=0.7, zorder=1)
+    ticks = np.linspace(0, len(long.table) - 1, 6).round().astype(int)
+    names = [
+        ", ".join(re.findall(r"\[(.*?)\](?=:|$)", name)) for name in long.table["term"].iloc[ticks]
+    ]
+    axes.set_xticks(ticks, [literal(name) for name in names])
+    axes.margins(x=0.02)
+    axes.set_title(title, size=9.5)

@@ -6,12 +6,16 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.spelling import differing_in_case
+from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.model.inference import coef_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
+from mtl_stream.report.levels import set_apart
 from mtl_stream.summaries.census import some
 
 _MOST_BOUNDARIES = 8  # in words; `Fit.boundaries` has them all
+_MOST_NAMED = 5  # columns in a sentence
+_WIDTH = 96  # characters in a line
 ERRORS_NAMED = {None: "", True: ", clustered by unit", False: ", from the model alone"}
 
 
@@ -20,9 +24,6 @@ class Summary(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-_MOST_ALIASED = 5  # columns named in a sentence
 
 
 def _listing(numbers: pd.Series) -> str:
@@ -94,7 +95,7 @@ def findings(fit: Model) -> list[str]:
             "Units scatter around their subgroup with heavy tails "
             f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
         )
-    notes += [*fit.cautions, *_about_the_rows(fit)]
+    notes += [*fit.cautions, *_about_the_columns(fit), *_about_the_rows(fit)]
     if np.isfinite(fit.solution.population.noise.df):
         low, high = np.sqrt(fit.unit_sigma2.quantile([0.1, 0.9]))
         notes.append(
@@ -119,16 +120,38 @@ def findings(fit: Model) -> list[str]:
     return notes
 
 
+def _named(columns: list[str]) -> str:
+    return ", ".join(columns[:_MOST_NAMED]) + ", ..." * (len(columns) > _MOST_NAMED)
+
+
+def _about_the_columns(fit: Model) -> list[str]:
+    rest = " Its alpha is each subgroup's departure from them." * (fit.n_subgroups > 1)
+    notes = [
+        f"{name} stands only inside the bar, and the terms outside make it. They carry its effect, "
+        f"and its mean over the units is zero.{rest}"
+        for name in fit.departures.terms
+    ]
+    shown = {feature.name for feature in fit.departures.features}
+    dropped = {name: each for name, each in fit.design.aliases.items() if name not in shown}
+    if len(dropped) > _MOST_NAMED:
+        return [
+            *notes,
+            f"{len(dropped)} columns are constant or linear combinations of others, so they were "
+            f"dropped from the model: {_named(list(dropped))} (design.aliases has all).",
+        ]
+    for name, alias in dropped.items():
+        others = _named([other for other in alias if other != INTERCEPT])
+        cause = f"is a linear combination of {others}" if others else "is the same in every row"
+        notes.append(f"{name} {cause}, so it was dropped from the model.")
+    return notes
+
+
 def _about_the_rows(fit: Model) -> list[str]:
     notes = []
     if fit.losses.counts:
         notes.append(f"{fit.n_dropped:,} rows were dropped: {fit.losses.causes()}.")
     if len(lost := fit.lost_units):
         notes.append(f"{len(lost):,} units lost every row, and are not in the fit: {some(lost)}.")
-    for name, others in fit.design.aliases.items():
-        named = ", ".join(others[:_MOST_ALIASED]) + ", ..." * (len(others) > _MOST_ALIASED)
-        cause = f"is a linear combination of {named}" if others else "is the same in every row"
-        notes.append(f"{name} {cause}, so it was dropped from the model.")
     for factor, labels in fit.design.levels.items():
         if len(labels) == 1:
             notes.append(f"{factor.name} is {labels[0]!r} in every row, so it has no effect here.")
@@ -162,6 +185,13 @@ def headline(fit: Model) -> str:
     )
 
 
+def _as_text(table: pd.DataFrame) -> str:
+    subgroup = table["subgroup"].astype(object).fillna("all")
+    formats = {"p_value": lambda value: "<0.001" if value < 0.001 else f"{value:.3f}"}
+    table = table.drop(columns="subgroup").set_index([subgroup, "term"])
+    return table.to_string(float_format="{:.5g}".format, formatters=formats)
+
+
 @checked
 def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     """Return the findings and the coefficients as text. `clustered` is as in `coef_table`.
@@ -169,23 +199,22 @@ def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     >>> "2 subgroups" in fit.summary()
     True
     """
-    table = coef_table(fit, clustered=clustered)
-    subgroup = table.pop("subgroup").astype(object).fillna("all")
-    table = table.set_index([subgroup, "term"])
-    number = "{:.5g}".format
-    formats = {"p_value": lambda value: "<0.001" if value < 0.001 else f"{value:.3f}"}
+    table, long = set_apart(fit, coef_table(fit, clustered=clustered))
     deviations = np.sqrt(np.maximum(np.diag(fit.psi), 0))
     spread = ", ".join(f"{term} {sd:.4g}" for term, sd in zip(fit.psi, deviations, strict=True))
     lines = [headline(fit)]
     lines += [
-        textwrap.fill(note, 96, initial_indent="  ", subsequent_indent="  ")
+        textwrap.fill(note, _WIDTH, initial_indent="  ", subsequent_indent="  ")
         for note in findings(fit)
     ]
     lines += ["", "Coefficients, with 95% intervals" + ERRORS_NAMED[clustered]]
-    lines += [table.to_string(float_format=number, formatters=formats), ""]
+    lines += [_as_text(table), ""]
     lines += [f"Standard deviation of units around their subgroup: {spread}"]
     if has_noise(fit):
         lines += [f"Standard deviation of the noise: {np.sqrt(fit.sigma2):.4g}"]
     if np.isfinite(fit.loglik):
         lines += [f"Log-likelihood: {fit.loglik:,.2f}"]
+    for each in long:
+        about = textwrap.fill(f"{each.term.name}: {each.description}", _WIDTH)
+        lines += ["", about, _as_text(each.extremes)]
     return Summary("\n".join(lines))

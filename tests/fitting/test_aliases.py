@@ -43,7 +43,7 @@ def test_wild_rows_go_as_well_by_either_method():
 
 
 def test_the_last_period_goes_beside_units_trends():
-    fit = mtl.fit(ROWS, "y ~ factor(t) + (1 + t | u)", n_subgroups=1)
+    fit = mtl.fit(ROWS, "y ~ t + factor(t) + (1 + t | u)", n_subgroups=1)
     assert fit.beta.index.tolist() == ["factor(t)[1]"]
 
 
