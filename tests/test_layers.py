@@ -19,7 +19,7 @@ ARRAYS_ONLY = {"mixed", "fusion", "mixture"}
 LATE = """xarray zarr distributed matplotlib polars tqdm pyarrow.parquet dask.array scipy.sparse
 scipy.optimize numba.core mtl_stream.cli.commands mtl_stream.sources.parquet_file
 mtl_stream.sources.xarray_data mtl_stream.sources.zarr_store aiohttp
-mtl_stream.io.web scipy.interpolate""".split()  # noqa: SIM905
+mtl_stream.io.web mtl_stream.formula.kernels scipy.interpolate""".split()  # noqa: SIM905
 
 TREES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_text())

@@ -1,7 +1,9 @@
 """Which features are heterogeneous, from summaries alone."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,8 @@ from mtl_stream.fitting.options import check_size
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
 from mtl_stream.formula.terms import Term
+from mtl_stream.mixed.basis import CollinearError
+from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.varying import eliminate
 from mtl_stream.summaries.moments import Moments, pair_places
 from mtl_stream.summaries.summaries import Summaries
@@ -40,15 +44,19 @@ def judge_terms(
     if len(taken) > _SAMPLE:
         taken = np.sort(np.random.default_rng(0).choice(len(taken), _SAMPLE, replace=False))
     with suppress(ModelError):  # the tests name what is wrong with the columns
-        taken = taken[~Inspection.of(summaries.moments(given).take(taken)).wild.any(axis=1)]
-    moments, units = summaries.moments(design).take(taken), summaries.units[taken]
+        found, _ = _estimable(Inspection.of, summaries.moments(given).take(taken))
+        taken = taken[~found.wild.any(axis=1)]
+    _, moments = _estimable(gather_evidence, summaries.moments(design).take(taken))
 
-    owners = [frozenset(node for node, _ in feature.parts) for feature in design.features]
+    term_of = {feature.name: frozenset(feature.term) for feature in design.features}
+    owners = [term_of[name] for name in moments.heterogeneous]
     names = {term: ":".join(node.name for node in term) or INTERCEPT for term in terms}
     tested = {}
     for term, name in names.items():
         columns = [j for j, owner in enumerate(owners) if owner == frozenset(term)]
-        if 0 < len(columns) <= _WIDEST_TERM and (not term or _varies_within(moments, columns)):
+        # A term that lost a column would be collinear inside the bar.
+        whole = 0 < len(columns) == [*term_of.values()].count(frozenset(term)) <= _WIDEST_TERM
+        if whole and (not term or _varies_within(moments, columns)):
             tested[name] = columns
     if not 0 < (n_columns := sum(map(len, tested.values()))) <= MAX_TESTED_COLUMNS:
         raise LimitError(
@@ -66,9 +74,19 @@ def judge_terms(
         table.reindex(index).assign(heterogeneous=index.isin(remaining)),
         respelt(inside),
         pd.DataFrame(
-            coefficients, units, [design.heterogeneous[j] for js in tested.values() for j in js]
+            coefficients,
+            summaries.units[taken],
+            [moments.heterogeneous[j] for js in tested.values() for j in js],
         ),
     )
+
+
+def _estimable(use: Callable[[Moments], Any], moments: Moments) -> tuple[Any, Moments]:
+    """Apply `use` to the moments less the columns that earlier ones make. Return those too."""
+    try:
+        return use(moments), moments
+    except CollinearError as error:
+        return _estimable(use, moments.without(error.aliases))
 
 
 def _varies_within(moments: Moments, columns: list[int]) -> bool:

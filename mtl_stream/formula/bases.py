@@ -3,9 +3,11 @@
 A call that needs facts about the whole column is settled by writing those out as its arguments.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +18,7 @@ from mtl_stream.formula.expressions import check, evaluate_numbers
 from mtl_stream.formula.syntax import Node, arguments, parse
 
 _MAX_DEGREE = 25  # R's poly fails at about this one
+_MAX_SPLINE_DEGREE = 10  # a piece's powers cancel, and lose half a digit for each degree
 _MAX_DF = 100  # each knot takes a table of its own in the passes that find it
 _SAME = 1e-12  # constants that differ by this share do so by rounding
 
@@ -27,21 +30,6 @@ def _spelt(values: Iterable[float]) -> str:
     return f"c({', '.join(repr(float(value)) for value in values)})"
 
 
-def recurrence(x: np.ndarray, weight: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return R's alpha and norm2, each (degree + 1,), of the monic orthogonal polynomials.
-
-    p[j + 1] = (x - alpha[j]) p[j] - norm2[j] / norm2[j - 1] p[j - 1], and norm2[j] = |p[j]|^2.
-    """
-    alpha, norm2 = np.zeros((2, degree + 1))
-    origin = x[len(x) // 2]
-    x, last, now = x - origin, np.zeros(len(x)), np.ones(len(x))
-    for j in range(min(degree + 1, len(x))):
-        norm2[j] = (squares := weight * now**2).sum()
-        alpha[j] = (squares * x).sum() / norm2[j]
-        last, now = now, (x - alpha[j]) * now - (norm2[j] / norm2[j - 1] if j else 0) * last
-    return alpha + origin, norm2
-
-
 class Basis(ABC):
     """A call with its arguments read."""
 
@@ -50,7 +38,7 @@ class Basis(ABC):
 
     def __init__(self, call: Node, *names: str) -> None:
         self.call, self._given = call, arguments(call, "x", *names)
-        self.x = check(self._given["x"])
+        self.x = check_scaled(self._given["x"])
 
     @abstractmethod
     def values(self, x: np.ndarray) -> np.ndarray:
@@ -112,7 +100,14 @@ class Scale(Basis):
         return f"scale({self.x.text}, center = {center!r}, scale = {scale!r})"
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        return ((x - self._center) / self._scale)[None]
+        values = x - self._center
+        values /= self._scale
+        return values[None]
+
+    def arithmetic(self, x: Node, text: str) -> Node:
+        """Return the same as a row-wise expression of `x`, which errors call `text`."""
+        center, scale = (Node("literal", value=each) for each in (self._center, self._scale))
+        return Node("/", (Node("-", (x, center), text=text), scale), text=text)
 
 
 class Polynomial(Basis):
@@ -138,14 +133,16 @@ class Polynomial(Basis):
         return f"poly({self.x.text}, {self.degree}, coefs = {coefs})"
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        if self._raw:
-            return np.cumprod(np.broadcast_to(x, (self.degree, len(x))), axis=0)
-        norm2, columns = self._norm2, [np.ones(len(x)), x - self._alpha[0]]
-        for j in range(1, self.degree):
-            columns.append(
-                (x - self._alpha[j]) * columns[j] - norm2[j] / norm2[j - 1] * columns[j - 1]
-            )
-        return np.array(columns[1:]) / np.sqrt(norm2[1:, None])
+        columns = np.empty((self.degree, len(x)))
+        for j, column in enumerate(columns):
+            np.subtract(x, 0.0 if self._raw else self._alpha[j], out=column)
+            if j:
+                column *= columns[j - 1]
+            if j and not self._raw:
+                column -= self._norm2[j] / self._norm2[j - 1] * (columns[j - 2] if j > 1 else 1.0)
+        if not self._raw:
+            columns *= self._norm2[1:, None] ** -0.5
+        return columns
 
 
 class Spline(Basis):
@@ -155,19 +152,15 @@ class Spline(Basis):
         self._natural = call.calls("ns")
         degree = () if self._natural else ("degree",)
         super().__init__(call, "df", "knots", *degree, "intercept", "Boundary.knots")
-        self._degree, self._intercept = (
-            self._whole("degree", 3, 1, _MAX_DEGREE),
-            self._switch("intercept"),
-        )
+        self._degree = self._whole("degree", 3, 1, _MAX_SPLINE_DEGREE)
+        self._intercept = self._switch("intercept")
         self._knots, self.ends = self._numbers("knots"), self._numbers("Boundary.knots", 2)
         fewest = (1 if self._natural else self._degree) + self._intercept
         # The shares of the column that lie below each knot that is still to be found.
         self.shares = np.empty(0)
         if self._knots is None:
-            self.shares = np.linspace(
-                0, 1, self._whole("df", fewest, fewest, _MAX_DF) - fewest + 2
-            )[1:-1]
-            self._knots = np.empty(0)
+            n_knots = self._whole("df", fewest, fewest, _MAX_DF) - fewest
+            self.shares, self._knots = np.linspace(0, 1, n_knots + 2)[1:-1], np.empty(0)
         self.width = fewest + len(self._knots) + len(self.shares)
         self.settled = self.ends is not None and not len(self.shares)
         if self.ends is not None:
@@ -183,11 +176,11 @@ class Spline(Basis):
             )
 
     def settle(self, quantiles: np.ndarray, extremes: np.ndarray) -> str:
-        knots, ends = (
-            np.append(self._knots, quantiles),
-            extremes if self.ends is None else self.ends,
-        )
-        self._check(knots, ends)
+        ends = extremes if self.ends is None else self.ends
+        for end in ends:  # as in R, a quantile at an end goes an eighth of the way to the next
+            if len(gaps := quantiles[quantiles != end] - end):
+                quantiles[quantiles == end] += gaps[np.abs(gaps).argmin()] / 8
+        self._check(knots := np.append(self._knots, quantiles), ends)
         more = (
             f", degree = {self._degree}" * (self._degree != 3)
             + ", intercept = TRUE" * self._intercept
@@ -195,20 +188,28 @@ class Spline(Basis):
         places = f"knots = {_spelt(knots)}, Boundary.knots = {_spelt(ends)}"
         return f"{self.call.value}({self.x.text}, {places}{more})"
 
-    def values(self, x: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _pieces(self) -> tuple[np.ndarray, np.ndarray]:
+        """The arguments of `piecewise`. A piece starts at each knot, where zeros are then exact."""
         from scipy.interpolate import BSpline
 
         ends, degree = self.ends, self._degree
         knots = np.sort(np.append(ends.repeat(degree + 1), self._knots))
         mix = np.eye(len(knots) - degree - 1)[:, not self._intercept :]
-        if not self._natural:
-            return BSpline(knots, mix, degree)(x).T
-        bends = BSpline(knots, mix, degree)(ends, nu=2)
-        spline = BSpline(knots, mix @ np.linalg.qr(bends.T, "complete")[0][:, 2:], degree)
-        values = spline(inside := np.clip(x, *ends))
-        beyond = np.flatnonzero(x != inside)
-        values[beyond] += spline(inside[beyond], nu=1) * (x - inside)[beyond, None]
-        return values.T
+        if self._natural:
+            bends = BSpline(knots, mix, degree)(ends, nu=2)
+            mix = mix @ np.linalg.qr(bends.T, "complete")[0][:, 2:]
+        spline, starts = BSpline(knots, mix, degree), np.append(ends[0], np.unique(knots))
+        powers = np.array([spline(starts, nu) / math.factorial(nu) for nu in range(degree + 1)])
+        if self._natural:
+            powers[2:, [0, -1]] = 0.0
+        return starts, np.ascontiguousarray(powers[::-1].transpose(2, 0, 1))
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        from mtl_stream.formula.kernels import piecewise
+
+        piecewise(x, *self._pieces, columns := np.empty((self.width, len(x))))
+        return columns
 
 
 _KINDS: dict[str, Any] = {"scale": Scale, "poly": Polynomial, "ns": Spline, "bs": Spline}
@@ -237,20 +238,42 @@ def columns_of(node: Node) -> list[Node]:
     return [node] if node.op == "[]" or node.calls("scale") else found
 
 
-def unsettled(factors: Iterable[Node]) -> list[Node]:
-    """Return the calls among `factors` that need the whole column."""
-    calls = dict.fromkeys(call_of(factor) for factor in factors if is_basis(factor))
-    return [call for call in calls if not read_basis(call.text).settled]
+def unsettled(nodes: Iterable[Node]) -> list[Node]:
+    """Return the calls in `nodes` that need the whole column, each before those inside it."""
+    calls = [each for node in nodes for each in node.walk() if each.calls(*_KINDS)]
+    return [call for call in dict.fromkeys(calls) if not read_basis(call.text).settled]
+
+
+def _settled(call: Node, constants: Constants) -> Any:
+    if not (basis := read_basis(constants.get(call, call).text)).settled:
+        raise FormulaError(f"{call.text} needs the rows of the fit. Write its constants out.")
+    return basis
+
+
+def row_wise(node: Node, constants: Constants | None) -> Node:
+    """Return `node` with arithmetic for each `scale`. Without `constants`, only to be checked."""
+    if node.calls("scale"):
+        basis: Any = read_basis(node.text) if constants is None else _settled(node, constants)
+        return basis.arithmetic(row_wise(basis.x, constants), node.text)
+    if not any(each.calls("scale") for each in node.walk()):
+        return node
+    return replace(node, args=tuple(row_wise(arg, constants) for arg in node.args))
+
+
+def check_scaled(node: Node) -> Node:
+    """As `check`, for an expression that may hold `scale`."""
+    check(row_wise(node, None))
+    return node
 
 
 def evaluate_basis(call: Node, block: Block, constants: Constants) -> np.ndarray:
     """Return (width, rows) the columns of a call."""
-    if not (basis := read_basis(constants.get(call, call).text)).settled:
-        raise FormulaError(f"{call.text} needs the rows of the fit. Write its constants out.")
-    x = np.asarray(evaluate_numbers(basis.x, block), np.float64)
+    basis = _settled(call, constants)
+    x = np.ascontiguousarray(evaluate_numbers(row_wise(basis.x, constants), block), np.float64)
     with np.errstate(all="ignore"):
-        values = np.ascontiguousarray(basis.values(x))
-    values[:, np.isinf(x)] = np.inf  # NaN would drop the row quietly
+        values = basis.values(x)
+    if (infinite := np.isinf(x)).any():
+        values[:, infinite] = np.inf  # NaN would drop the row quietly
     return values
 
 
@@ -265,7 +288,7 @@ def check_same(ours: Constants, theirs: Constants, both: str) -> None:
             raise ModelError(
                 f"{both} have different columns for {call.text}, since each took its knots or "
                 "constants from its own rows. Summarize all the rows at once, or write in every "
-                f"formula {ours[call].text}"
+                f"formula {' and '.join(settled.text for settled in ours.values())}"
             )
 
 

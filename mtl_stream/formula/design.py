@@ -7,7 +7,7 @@ import numpy as np
 from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, suggest
-from mtl_stream.formula.bases import Constants, unsettled
+from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
@@ -69,9 +69,7 @@ class Design:
         self.parsed = parse_formula(formula)
         self.levels = {f: reference_first(f, levels[f]) for f in self.parsed.factors if f in levels}
         self.weights = weights
-        self.constants = (
-            {c: constants[c] for c in unsettled(self.parsed.factors)} if constants else {}
-        )
+        self.constants = {c: constants[c] for c in self.parsed.unsettled} if constants else {}
         earlier: list[Term] = []
         z = _code(self.parsed.heterogeneous, self.levels, earlier)
         x = _code(self.parsed.common, self.levels, earlier)

@@ -60,11 +60,15 @@ def check(tree: Node) -> Node:
     """Return `tree` if it is a row-wise expression, and refuse it otherwise."""
     lists = {id(node.args[1]) for node in tree.walk() if node.op in ("in", "not in")}
     for node in tree.walk():
-        if node.calls("scale", "poly", "ns", "bs"):
+        if node.calls("scale"):
             raise FormulaError(
-                f"{node.text} can be a term or part of an interaction, and cannot be used inside "
-                "an expression, a filter or the response. Write the constants out there, as in "
-                "I((x - 50) / 10)."
+                f"{node.text} cannot be used in a filter or an offset. Write the constants out "
+                "there, as in (x - 50) / 10."
+            )
+        if node.calls("poly", "ns", "bs"):
+            raise FormulaError(
+                f"{node.text} gives several columns. It can be a term or part of an interaction, "
+                "and cannot be used inside an expression, a filter or the response."
             )
         if node.calls(*_WHOLE_COLUMN):
             raise FormulaError(

@@ -13,7 +13,7 @@ from mtl_stream.columns.blocks import Block, Coded, Column, Ordered, length, mis
 from mtl_stream.columns.numbering import Numbering, key_type
 from mtl_stream.columns.spelling import plain, respelt
 from mtl_stream.errors import DataError, LimitError
-from mtl_stream.formula.bases import Constants, call_of, evaluate_basis, is_basis
+from mtl_stream.formula.bases import Constants, call_of, evaluate_basis, is_basis, row_wise
 from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import evaluate, numbers, operate
 from mtl_stream.formula.syntax import Node
@@ -125,7 +125,7 @@ class Factors:
                     bases[call] = evaluate_basis(call, block, constants)
                 self.numeric[factor] = bases[call][0 if factor is call else factor.value - 1]
                 continue
-            column = evaluate(content(factor), block)
+            column = evaluate(row_wise(content(factor), constants), block)
             if categories is None:
                 values = _as_numbers(factor, column, ids)
             else:

@@ -20,7 +20,7 @@ _TOKEN = re.compile(
       | (?P<text>'[^']*'|"[^"]*")
       | (?P<quoted>`(?:[^`]|``)+`)
       | (?P<symbol>not\s+in\b|%in%|%/%|%%|\*\*|//|&&|\|\||[=!<>]=|[-+*/^%:~|&!<>()\[\],=])
-      | (?P<name>{_NAME})
+      | (?P<name>(?:(?:base|stats|splines)::)?{_NAME})
     )""",
     re.VERBOSE,
 )
@@ -174,7 +174,7 @@ class _Parser:
             if self.take("("):
                 op = "list" if token == "c" else "call"
                 items = self.items(")", named=op == "call")
-                call = self.node(start, op, *items, value=token.removeprefix("np."))
+                call = self.node(start, op, *items, value=token.removeprefix("np.").split("::")[-1])
                 if place := _PLACE.match(self.text, self.end):
                     self.end = place.end()
                     return self.node(start, "[]", call, value=int(place[1]))

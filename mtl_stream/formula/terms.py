@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import product
 
 from mtl_stream.errors import FormulaError, LimitError
-from mtl_stream.formula.bases import columns_of, is_basis
+from mtl_stream.formula.bases import check_scaled, columns_of, is_basis, unsettled
 from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import check
 from mtl_stream.formula.syntax import Node, parse, quote, replace_dots
@@ -40,6 +40,11 @@ class Formula:
     @cached_property
     def factors(self) -> list[Node]:
         return list(dict.fromkeys(factor for term in self.terms for factor in term))
+
+    @cached_property
+    def unsettled(self) -> list[Node]:
+        """The calls that need the whole column."""
+        return unsettled([self.response, *self.factors])
 
     @cached_property
     def ids(self) -> set[str]:
@@ -136,7 +141,7 @@ def _expand(node: Node) -> list[Term]:
             f"{node.text} is not a term. Write arithmetic and comparisons inside I(), as in "
             "I(x^2), and an awkward column name in `backticks`."
         )
-    check(content(node))
+    check_scaled(content(node))
     return [(node,)]
 
 
@@ -196,7 +201,7 @@ def _parse_formula(text: str) -> Formula:
         raise FormulaError(f"{response.name} is both the response and a term. Remove the term.")
     return Formula(
         text=text,
-        response=check(response),
+        response=check_scaled(response),
         failures=failures,
         offsets=tuple(offsets),
         heterogeneous=tuple(sorted(inside, key=len)),

@@ -30,7 +30,7 @@ class ResponseReader(RowReader):
     binomial = False  # every unit is
 
     def response(self, block: Block) -> np.ndarray:
-        node, outcomes = self.formula.response, self.outcomes
+        node, outcomes = self.outcome, self.outcomes
         column = evaluate(node, block)
         if outcomes and isinstance(column, Coded):
             codes = {outcomes[0]: 0.0, outcomes[1]: 1.0}

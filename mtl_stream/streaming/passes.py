@@ -15,7 +15,7 @@ from dask.delayed import Delayed, delayed
 from mtl_stream import __version__
 from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
-from mtl_stream.formula.bases import Constants, unsettled
+from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
 from mtl_stream.io.versions import ChangedError, Snapshot, hashed
@@ -243,7 +243,7 @@ def open_model(
     reading.request(formula).roles()  # a mistake in the formula shows before any file is opened
     source = reading.open(data)
     request = reading.request(without_dot(formula, source.names, reading.weights))
-    calls = [] if constants else unsettled(parse_formula(request.formula).factors)
+    calls = [] if constants else parse_formula(request.formula).unsettled
     if calls and summarised and reading.cache is not None:
         raise MtlError(
             f"A cache cannot serve {calls[0].text}: a new file would change its constants, and "

@@ -13,7 +13,7 @@ from mtl_stream.columns.blocks import Block, Coded, Column, Role, length, missin
 from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.columns.numbering import UnitNumbering, key_type
 from mtl_stream.errors import DataError
-from mtl_stream.formula.bases import Constants
+from mtl_stream.formula.bases import Constants, row_wise
 from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import (
     evaluate_numbers,
@@ -115,8 +115,13 @@ class RowReader:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._losers: dict[tuple[np.dtype, ...], UnitNumbering] = {}  # by the types of their ids
 
+    @property
+    def outcome(self) -> Node:
+        """The expression that gives the response."""
+        return row_wise(self.formula.response, self.request.constants)
+
     def response(self, block: Block) -> np.ndarray:
-        return evaluate_numbers(self.formula.response, block)
+        return evaluate_numbers(self.outcome, block)
 
     def evaluate(self, block: Block) -> Rows:
         formula, name = self.formula, self.request.weights

@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_stream.formula.bases import recurrence
+from mtl_stream.errors import DataError
 
 MAX_BINS = 1 << 16  # 1.5 MB; two passes then find a quantile among some 100 million values
 _MAX_POINTS = 256  # far above any degree, so that a column of few values is known to be one
+_SAMPLE = (
+    1000  # values that mostly show, without a sort of all, that a block has enough that differ
+)
 
 
 class Points(NamedTuple):
@@ -19,18 +22,44 @@ class Points(NamedTuple):
     weight: np.ndarray
 
     def plus(self, x: np.ndarray) -> "Points":
-        return self.joined([Points(self.degree, x, np.ones(len(x)))])
+        if len(np.unique(x[:: 1 + len(x) // _SAMPLE])) > self.degree + 1:
+            return self.joined([Points(self.degree, x, np.ones(len(x))).condensed()])
+        values, size = np.unique(x, return_counts=True)
+        return self.joined([Points(self.degree, values, 1.0 * size)])
 
     def joined(self, others: Sequence["Points"]) -> "Points":
         x, places = np.unique(np.concatenate([p.x for p in (self, *others)]), return_inverse=True)
         weight = np.bincount(places, np.concatenate([p.weight for p in (self, *others)]))
-        if len(x) <= _MAX_POINTS:
-            return Points(self.degree, x, weight)
-        # Gauss's quadrature: the nodes are the eigenvalues of the recurrence's matrix.
-        alpha, norm2 = recurrence(x, weight, self.degree)
+        points = Points(self.degree, x, weight)
+        return points if len(x) <= _MAX_POINTS else points.condensed()
+
+    def recurrence(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return R's alpha and norm2 of the orthogonal polynomials."""
+        from mtl_stream.formula.kernels import recurrence
+
+        alpha, norm2 = recurrence(self.x, np.sqrt(self.weight), self.degree)
+        if not np.isfinite(alpha + norm2).all():
+            raise DataError(
+                f"The powers of values such as {np.abs(self.x).max():.3g} are out of range for a "
+                f"polynomial of degree {self.degree}. Rescale the column, or lower the degree."
+            )
+        return alpha, norm2
+
+    def condensed(self) -> "Points":
+        """Return Gauss's quadrature: the nodes are the eigenvalues of the recurrence's matrix."""
+        alpha, norm2 = self.recurrence()
         matrix = np.diag(alpha - alpha[0]) + np.diag(np.sqrt(norm2[1:] / norm2[:-1]), -1)
         nodes, vectors = np.linalg.eigh(matrix)
         return Points(self.degree, nodes + alpha[0], norm2[0] * vectors[0] ** 2)
+
+
+def _run_starts(values: np.ndarray, shift: int) -> tuple[np.ndarray, int]:
+    """Return where each bin of the rising `values` starts, at the first shift that has room."""
+    bits = values.view(np.uint64)
+    changes = bits[1:] ^ bits[:-1]
+    while np.count_nonzero(apart := changes >= np.uint64(1 << shift)) >= MAX_BINS:
+        shift += 1
+    return np.append(0, 1 + np.flatnonzero(apart)), shift
 
 
 class Bins(NamedTuple):
@@ -43,23 +72,25 @@ class Bins(NamedTuple):
     size: np.ndarray = np.empty(0, np.int64)
 
     def plus(self, x: np.ndarray) -> "Bins":
-        inside = x[(self.ends[0] <= x) & (x <= self.ends[1])] + 0.0  # -0.0 is 0.0
-        values, size = np.unique(inside, return_counts=True)
-        return self.joined([Bins(self.ends, 0, values, values, size)])
+        if np.isfinite(self.ends).any():
+            x = x[(self.ends[0] <= x) & (x <= self.ends[1])]
+        if not len(x):
+            return self
+        x = x + 0.0  # a copy, in which -0.0 is 0.0
+        x.sort()
+        starts, shift = _run_starts(x, self.shift)
+        stops = np.append(starts[1:], len(x))
+        return self.joined([Bins(self.ends, shift, x[starts], x[stops - 1], stops - starts)])
 
     def joined(self, others: Sequence["Bins"]) -> "Bins":
         parts = [self, *others]
         low, high, size = (np.concatenate(arrays) for arrays in list(zip(*parts, strict=True))[2:])
         if not len(low):
             return self
-        order, shift = np.argsort(low, kind="stable"), max(part.shift for part in parts)
-        bits = low[order].view(np.uint64)
-        changes = bits[1:] ^ bits[:-1]
-        while np.count_nonzero(changes >> np.uint64(shift)) >= MAX_BINS:
-            shift += 1
-        starts = np.append(0, 1 + np.flatnonzero(changes >> np.uint64(shift)))
+        low = low[order := np.argsort(low, kind="stable")]
+        starts, shift = _run_starts(low, max(part.shift for part in parts))
         high, size = np.maximum.reduceat(high[order], starts), np.add.reduceat(size[order], starts)
-        return Bins(self.ends, shift, low[order][starts], high, size)
+        return Bins(self.ends, shift, low[starts], high, size)
 
     def find(self, rank: int) -> tuple[tuple[float, float], int]:
         """Return the ends of the bin with the value of this rank, from 0, and its rank there."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtl_stream.columns.blocks import Block
 from mtl_stream.errors import DataError
-from mtl_stream.formula.bases import Constants, Spline, read_basis, recurrence
+from mtl_stream.formula.bases import Constants, Spline, read_basis, row_wise, unsettled
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.syntax import Node, parse
 from mtl_stream.streaming.rows import Request, RowReader, unusable_value
@@ -23,10 +23,10 @@ def _sketch(request: Request, empty: Sketches, blocks: Iterator[Block]) -> Sketc
     for block in RowReader(request).filtered(blocks):
         columns = {}
         for node in dict.fromkeys(node for node, _ in empty):
-            x = np.asarray(evaluate_numbers(node, block), np.float64)
-            if np.isinf(x).any():
+            x = np.ascontiguousarray(evaluate_numbers(node, block), np.float64)
+            if not np.isfinite(x).all() and np.isinf(x := x[~np.isnan(x)]).any():
                 raise unusable_value(node.name)
-            columns[node] = x[~np.isnan(x)]
+            columns[node] = x
         sketches = {key: sketch.plus(columns[key[0]]) for key, sketch in sketches.items()}
     return sketches
 
@@ -69,12 +69,22 @@ def _quantiles(
 
 def settle_calls(run: Callable[..., Any], request: Request, calls: Sequence[Node]) -> Constants:
     """Return `calls` settled on the rows that pass the filter. `run` is that of a `Pass`."""
+    constants: dict[Node, Node] = {}
+    while waiting := [call for call in calls if call not in constants]:
+        # One such as poly(scale(x), 2) waits for the call inside it.
+        ready = [c for c in waiting if constants.keys() >= {*unsettled([read_basis(c.text).x])}]
+        constants |= _settle(run, request, ready, constants)
+    return {call: constants[call] for call in calls}
 
+
+def _settle(
+    run: Callable[..., Any], request: Request, calls: Sequence[Node], known: Constants
+) -> Constants:
     def read(empty: Sketches) -> Sketches:
         return run(partial(_sketch, request, empty), _add)
 
     bases: dict[Node, Any] = {call: read_basis(call.text) for call in calls}
-    keys = {call: (basis.x, _empty(basis)[0]) for call, basis in bases.items()}
+    keys = {call: (row_wise(basis.x, known), _empty(basis)[0]) for call, basis in bases.items()}
     sketches = read({keys[call]: _empty(basis) for call, basis in bases.items()})
     texts, splines = {}, {}
     for call, basis in bases.items():
@@ -84,9 +94,9 @@ def settle_calls(run: Callable[..., Any], request: Request, calls: Sequence[Node
                 f"and that {basis.x.name} has values."
             )
         if isinstance(basis, Spline):
-            splines[call] = basis.x, sketch, basis.shares
+            splines[call] = keys[call][0], sketch, basis.shares
         else:
-            texts[call] = basis.settle(*recurrence(sketch.x, sketch.weight, basis.degree))
+            texts[call] = basis.settle(*sketch.recurrence())
     for call, knots in zip(splines, _quantiles(read, list(splines.values())), strict=True):
         bins = splines[call][1]
         texts[call] = bases[call].settle(knots, np.array([bins.low[0], bins.high[-1]]))

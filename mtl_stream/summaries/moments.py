@@ -30,10 +30,11 @@ class Moments:
         return replace(self, log_weight=0.0, **arrays)
 
     def without(self, names: Container[str]) -> "Moments":
-        """Return the view that lacks these global columns."""
-        gone = [j for j, name in enumerate(self.common, len(self.heterogeneous)) if name in names]
-        common = tuple(name for name in self.common if name not in names)
-        return replace(self, common=common, columns=np.delete(self.columns, gone))
+        """Return the view that lacks these columns."""
+        sides = self.heterogeneous, self.common
+        gone = [j for j, name in enumerate(sides[0] + sides[1]) if name in names]
+        z, x = (tuple(name for name in side if name not in names) for side in sides)
+        return replace(self, heterogeneous=z, common=x, columns=np.delete(self.columns, gone))
 
 
 def pair_places(columns: np.ndarray, n_stored: int) -> np.ndarray:

@@ -18,6 +18,20 @@ def test_heterogeneity_finds_the_terms_that_vary():
     assert list(found.unit_coefs) == ["Intercept", "x1", "z", "x2"]
 
 
+def test_collinear_columns_stay_global_and_untested():
+    data = make_case(4, [150] * 40).data
+    data = data.assign(same=2.0, twice=2 * data.x2 - data.z, t=np.arange(len(data)) % 3)
+    data.loc[7, "x1"] = -9999
+    full, plain = (
+        mtl.heterogeneity(mtl.summarize(data, f"y ~ z + x2 + t + {more} + (x1 | unit)"))
+        for more in ("same + twice + factor(t)", "I(t == 1)")
+    )
+    assert full.table.index[full.table.p_value.isna()].tolist() == ["same", "twice", "factor(t)"]
+    assert full.table.heterogeneous["z"]
+    assert full.table.sd["z"] == pytest.approx(plain.table.sd["z"], rel=0.01)
+    assert len(full.unit_coefs) == 39
+
+
 @pytest.mark.parametrize(("first", "limit"), [(1895, 1.002), (1996, 0.985), (1999, 0.85)])
 def test_climate_predictions_against_a_regression_for_each_division(climate, first, limit):
     features = ["summer", "fall", "winter", "pdsi", "phdi", "pcpn", "zndx"]

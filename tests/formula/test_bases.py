@@ -51,6 +51,31 @@ def test_ns_is_natural_and_goes_on_straight():
     np.testing.assert_allclose(columns("ns(x, 3)", X.max() + np.array([5.0]))[0], beyond)
 
 
+def test_a_knot_at_an_end_moves_inside_as_in_r():
+    x = np.tile([0.0, 0, 0, 1, 2, 4, 6, 6, 6, 6], 10)  # its quintiles are 0, 1.6, 4.8 and 6
+    settled = mtl.summarize(ROWS[:100].assign(x=x), "y ~ splines::ns(x, 5) + (1 | u)").constants
+    knots = [node.value for node in next(iter(settled.values())).walk() if node.op == "literal"]
+    np.testing.assert_allclose(knots, [1.6 / 8, 1.6, 4.8, 6 - 1.2 / 8, 0, 6])
+
+
+@pytest.mark.parametrize(("y", "family"), [("{y}", "gaussian"), ("I({y} > 1)", "binomial")])
+def test_scale_inside_terms_and_the_response(tmp_path, y, family):
+    formula = y + " ~ I({x}^2) + g:ns({x}, 2) + (1 | u)"
+    rows = ROWS.assign(**{f"z{c}": (ROWS[c] - ROWS[c].mean()) / ROWS[c].std() for c in "xy"})
+    typed, plain = (
+        mtl.fit(rows, formula.format(x=x, y=y), family=family, n_subgroups=1)
+        for x, y in [("scale(x)", "scale(y)"), ("zx", "zy")]
+    )
+    typed.save(tmp_path / "fit.zarr")
+    typed, new = mtl.load(tmp_path / "fit.zarr"), rows[:200].assign(u=99)
+    np.testing.assert_allclose(typed.beta, plain.beta, rtol=1e-5)
+    np.testing.assert_allclose(typed.predict(new[["u", "x", "g"]]), plain.predict(new), rtol=1e-5)
+    np.testing.assert_allclose(*(f.with_units(new).unit_coefs for f in (typed, plain)), rtol=1e-5)
+    if family == "gaussian":
+        with pytest.raises(mtl.ModelError, match=r"different columns for scale\(y\)"):
+            mtl.merge([mtl.summarize(part, typed.formula) for part in PARTS])
+
+
 @pytest.mark.parametrize(("y", "family"), [("y", "gaussian"), ("won", "binomial")])
 def test_a_saved_fit_keeps_its_knots_for_other_rows(tmp_path, y, family):
     knots = f"knots = {np.median(X)}, Boundary.knots = c({X.min()}, {X.max()})"
@@ -99,7 +124,8 @@ def test_parts_merge_and_are_cached_once_the_constants_are_written_out(tmp_path,
     ("term", "message"),
     [
         ("poly(x > 0, 2)", "more than 2 different values"),
-        ("ns(pmax(x, 2), 4)", "strictly between"),
+        ("poly(x * 1e20, 9)", "out of range"),
+        ("ns(pmax(x, 2), 3)", "strictly between"),
         ("bs(x, df = 2)", "from 3 to"),
         ("scale(log(x))", "infinite or undefined"),
     ],
