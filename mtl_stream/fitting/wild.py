@@ -41,11 +41,13 @@ class Extremes:
         limits = np.array([fence(column, least) for column in squares.T])
         self.suspect = squares > limits  # (M, c)
         self._squares, self.constant = squares, within[:, -1] <= 1e-24 * squares[:, -1]
-        self.ordinary = ~self.suspect.any(axis=1)
+        # A curve's column is large where the curve needs it, and has no effect of its own to test.
+        tested = self.suspect & [name not in moments.curves for name in self.names]
+        self.ordinary = ~tested.any(axis=1)
         self.wild = np.zeros_like(self.suspect)  # (M, c) of the features alone
-        if self.suspect[:, :-1].any() and self.ordinary.sum() > 2:
+        if tested[:, :-1].any() and self.ordinary.sum() > 2:
             self._coefficients = self._regress()
-            for j in np.flatnonzero(self.suspect[:, :-1].any(axis=0)).tolist():
+            for j in np.flatnonzero(tested[:, :-1].any(axis=0)).tolist():
                 units = np.flatnonzero(self.suspect[:, j])
                 usual = np.median(squares[:, j]) / squares[units, j]
                 self.wild[units, j] = self._contradict(units, j, usual)
@@ -101,7 +103,7 @@ class Extremes:
         # The spread of the coefficient between units is what is clearly more than their errors.
         excess = weights * ((theirs - mean) ** 2 - 1 / precisions[: len(others)])
         spread = max(excess.sum() - 2 * excess.std() * np.sqrt(len(excess)), 0.0) / weights.sum()
-        doubt = np.sum((weights * (theirs - mean)) ** 2) / weights.sum() ** 2
+        doubt = np.sum((weights / weights.sum() * (theirs - mean)) ** 2)
         real = 1 / precision + spread + doubt
         ignored = 1 / precision + (mean**2 + spread) * usual**2
         surprise = (own - mean) ** 2 / real

@@ -229,6 +229,11 @@ def is_basis(node: Node) -> bool:
     return call_of(node).calls(*_KINDS)
 
 
+def is_curve(node: Node) -> bool:
+    """Tell whether `node` is a column of a spline, or one of a polynomial past the straight one."""
+    return node.op == "[]" and (node.value > 1 or call_of(node).calls("ns", "bs"))
+
+
 def columns_of(node: Node) -> list[Node]:
     """Return a factor for each column that `node` stands for."""
     width = read_basis((call := call_of(node)).text).width

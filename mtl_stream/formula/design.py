@@ -7,7 +7,7 @@ import numpy as np
 from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, suggest
-from mtl_stream.formula.bases import Constants
+from mtl_stream.formula.bases import Constants, is_curve
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
@@ -92,6 +92,11 @@ class Design:
         return Design(
             self.formula, self.levels, self.weights, {**self.aliases, **aliases}, self.constants
         )
+
+    @property
+    def curves(self) -> frozenset[str]:
+        """The columns that hold a spline, or a polynomial's higher degrees."""
+        return frozenset(f.name for f in self.features if any(map(is_curve, f.term)))
 
     @property
     def ids(self) -> set[str]:

@@ -160,4 +160,6 @@ def form_moments(table: Table, pool: Executor) -> Moments:
         squares = cross[:, first == second].sum(axis=0) + weight @ mean**2
     _refuse_overflow(squares, np.array([*names[0], *names[1], design.response])[stored].tolist())
     columns = np.where(stored, np.cumsum(stored) - 1, -1)
-    return Moments(*names, design.response, columns, table.count, weight, 0.0, mean, cross)
+    return Moments(
+        *names, design.response, columns, table.count, weight, 0.0, mean, cross, design.curves
+    )

@@ -23,6 +23,7 @@ class Moments:
     log_weight: float  # sum of the logarithms of all row weights
     mean: np.ndarray  # (M, c) weighted means
     cross: np.ndarray  # (M, c (c + 1) / 2) centred cross-products, in `np.triu_indices(c)` order
+    curves: frozenset[str] = frozenset()  # as in `Design`
 
     def take(self, units: np.ndarray | slice) -> "Moments":
         """Return the moments of some units, without their `log_weight`."""

@@ -129,7 +129,9 @@ class Summaries(Census):
             columns = np.where([*intercept, False], -1, np.arange(len(columns)))
         log_weight = 0.0 if self.log_weight is None else float(self.log_weight.sum())
         names = design.heterogeneous, design.common, design.response
-        return Moments(*names, columns, self.count, self.weight, log_weight, mean, cross)
+        return Moments(
+            *names, columns, self.count, self.weight, log_weight, mean, cross, design.curves
+        )
 
     def to_xarray(self) -> "xr.Dataset":
         """Return the statistics by `unit`, `column` and `pair` of columns."""

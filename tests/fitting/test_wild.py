@@ -197,3 +197,15 @@ def test_summaries_survive_fill_values_of_any_size(value, columns, spoilt):
     fit = mtl.fuse(mtl.summarize(rows, FORMULA))
     assert fit.n_subgroups == 3
     np.testing.assert_allclose(fit.beta, clean.beta, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("term", "spoilt"), [("bs(age, 5)", False), ("poly(age, 4)", False), ("poly(w, 2)", True)]
+)
+def test_the_ends_of_a_curve_are_not_wild(term, spoilt):
+    rng, unit = np.random.default_rng(0), np.arange(1200) // 12
+    rows = pd.DataFrame({"u": unit, "age": rng.normal(size=100)[unit], "w": rng.normal(size=1200)})
+    rows["y"] = 2 * np.sin(rows.age) + rows.w + rng.normal(size=100)[unit] + rng.normal(size=1200)
+    rows.loc[5, "w"] = -9999
+    fit = mtl.fit(rows, f"y ~ {term} + (1 | u)", n_subgroups=1)
+    assert (fit.n_dropped, "wild" in " ".join(fit.findings)) == (spoilt, spoilt)
