@@ -9,9 +9,7 @@ from mtl_stream.errors import DataError
 
 MAX_BINS = 1 << 16  # 1.5 MB; two passes then find a quantile among some 100 million values
 _MAX_POINTS = 256  # far above any degree, so that a column of few values is known to be one
-_SAMPLE = (
-    1000  # values that mostly show, without a sort of all, that a block has enough that differ
-)
+_SAMPLE = 1000  # values that mostly show a block to have enough different ones, without a sort
 
 
 class Points(NamedTuple):
