@@ -5,17 +5,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import DataError, ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
+from mtl_stream.fitting.further import supplier_of
 from mtl_stream.fitting.heterogeneity import judge_terms
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import StepProgress, check_progress, counting
 from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
 from mtl_stream.fitting.supplier import SummarySupplier, Supplier
-from mtl_stream.formula.terms import parse_formula, without_dot
+from mtl_stream.formula.terms import parse_formula, require_one_bar, without_dot
 from mtl_stream.glm.supplier import GlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
@@ -29,7 +31,9 @@ from mtl_stream.report.plots import Plots
 from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.checkpoint import finishing
+from mtl_stream.streaming.collecting import cell_room
 from mtl_stream.streaming.passes import Reading, open_model
+from mtl_stream.streaming.plan import local_threads
 from mtl_stream.streaming.summarize import open_rows, summarize_rows
 from mtl_stream.streaming.summarize import summarize as summarize
 from mtl_stream.streaming.tasks import Progress
@@ -42,6 +46,7 @@ class Fit(Model):
     """Subgroups, coefficients and their uncertainty. `fit` and `fuse` return one."""
 
     coef_table, compare_subgroups = inference.coef_table, inference.compare_subgroups
+    effects = inference.effects
     unit_table, vcov, findings = inference.unit_table, inference.vcov, property(text.findings)
     donors, predict, save = transfer.donors, outputs.predict, schema.save
     summary, report, export = text.summary, page.report, export.export
@@ -149,6 +154,7 @@ def fit(
     family: Any = "gaussian",
     weights: str | None = None,
     where: str | None = None,
+    clustered: str | Sequence[str] | None = None,
     penalty: str = "mcp",
     method: str = "refined",
     n_subgroups: int | None = None,
@@ -204,14 +210,16 @@ def open_supplier(
         return
     if options.holdout is not None:
         columns = parse_formula(options.holdout.formula).columns()
-        options.holdout.check_terms(without_dot(formula, columns, reading.weights))
+        options.holdout.design(without_dot(formula, columns, reading.weights))
         options.holdout.check_alike(reading.weights, False, "the rows")
-    with open_rows(data, formula, reading) as read:
+    cell_bytes = np.inf if reading.given("cache", "checkpoint") else cell_room()
+    with open_rows(data, formula, reading, None, cell_bytes) as read:
         with (stages := Stages()).measure("stream"):
             summaries = read(())
         # A cache is there so that the rows are not read again.
-        yield SummarySupplier(
-            summaries, summaries.design(), stages, None if reading.cache else read
+        again = None if reading.cache else read
+        yield supplier_of(
+            summaries, summaries.design(), stages, local_threads(reading.threads), again
         )
 
 
@@ -219,15 +227,16 @@ def summary_supplier(summaries: Summaries, formula: str | None, options: FitOpti
     design, holdout = summaries.design(formula), options.holdout
     if holdout is not None:
         summaries.check_alike(holdout.weights, holdout.estimates, "the held-out ones")
-    return SummarySupplier(summaries, design, Stages())
+    return supplier_of(summaries, design, Stages(), local_threads(None))
 
 
 @contextmanager
 def _open_glm(
     data: Any, formula: str, family: Any, reading: Reading, like: Model | None = None
 ) -> Iterator[GlmSupplier]:
-    for name in reading.given("cache", "checkpoint"):
+    for name in reading.given("cache", "checkpoint", "clustered"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
+    require_one_bar(formula, "The binomial and Poisson families")
     with open_model(data, formula, reading, like.design.constants if like else None) as (
         rows,
         request,

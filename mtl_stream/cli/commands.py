@@ -49,6 +49,8 @@ _OUTPUTS = "out export export_coefficients export_unit_table report plot"
 
 def _given(args: Namespace, names: str) -> dict[str, Any]:
     values = {name: getattr(args, name, None) for name in names.split()}
+    if names == _READING:  # `--clustered` chooses among a finished fit's errors
+        values["clustered"] = getattr(args, "clustered_by", None)
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -164,7 +166,14 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
     elif args.holdout:
         formula, weights = args.formula or summaries.formula, (summaries or args).weights
         options["holdout"] = _read(
-            args.holdout, formula, args, weights=weights, where=None, checkpoint=None, cache=None
+            args.holdout,
+            formula,
+            args,
+            weights=weights,
+            where=None,
+            checkpoint=None,
+            cache=None,
+            clustered=None,
         )
     return options
 

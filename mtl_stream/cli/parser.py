@@ -60,6 +60,12 @@ def _add_reading(parser: argparse.ArgumentParser, *, cluster: bool = True) -> No
     add("--threads", type=int, metavar="N", help="tasks at once (default: one for each core)")
     _add_opening(add)
     if cluster:
+        add(
+            "--clustered-by",
+            action="append",
+            metavar="COLUMN",
+            help="cluster the standard errors by this column; repeat for two",
+        )
         add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://host:8786")
         add("--checkpoint", metavar="PATH", help="keep finished work here, and resume from it")
         add("--cache", metavar="PATH", help="keep each file's summaries; read only what changed")

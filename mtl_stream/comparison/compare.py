@@ -13,7 +13,7 @@ from mtl_stream.comparison.result import Comparison
 from mtl_stream.errors import ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.formula.terms import parse_formula
+from mtl_stream.formula.terms import parse_formula, require_one_bar
 from mtl_stream.io.location import StorageOptions
 from mtl_stream.ipd.rows import check_source
 from mtl_stream.options import checked, pick
@@ -78,6 +78,7 @@ def compare(
             "The full-data method is for the gaussian family only. Fit a binomial or Poisson "
             "response with fit, whose result has the time and memory of each stage."
         )
+    require_one_bar(formula, "The full-data method")
     report = progress or (lambda done, total: None)
     with open_model(data, formula, reading) as (rows, request):
         check_source(rows.source, request)

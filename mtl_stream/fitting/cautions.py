@@ -51,7 +51,8 @@ def about_levels(design: Design, moments: Moments, trust: np.ndarray) -> list[st
         else parsed.response.text
     )
     outside = [term for term in parsed.common if term]
-    better = spell(response, outside, [(), *parsed.heterogeneous], parsed.units, parsed.offsets)
+    inside = [(), *parsed.heterogeneous]
+    better = spell(response, outside, inside, parsed.units, parsed.offsets, parsed.further)
     return [
         "The units differ in level, and the bar has no intercept, so their slopes stand in for "
         f"their levels. Write {better}"

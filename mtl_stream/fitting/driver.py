@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import ModelError
 from mtl_stream.fitting.given import by_unit
@@ -19,11 +18,13 @@ from mtl_stream.fusion.candidates import Candidates, FusionPath
 from mtl_stream.fusion.paper import fuse_all_pairs
 from mtl_stream.fusion.penalties import PENALTIES
 from mtl_stream.memory import require_memory
-from mtl_stream.mixed.evidence import Evidence, gather_evidence
+from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.refined import refine
 from mtl_stream.model.record import Model
 from mtl_stream.model.transfer import held_out
+
+_MOST_SEARCHES = 4  # where further effects and the subgroups each depend on the other
 
 
 def fit_model(supplier: Supplier, options: FitOptions) -> Model:
@@ -42,8 +43,13 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         units = supplier.sample.units
         advance()
         if searches:
-            with supplier.stages.measure("fusion"):
-                found = _find_candidates(evidence, known, options, grouping, advance)
+            for _ in range(_MOST_SEARCHES):
+                with supplier.stages.measure("fusion"):
+                    found = _find_candidates(evidence, known, options, grouping, advance)
+                best = found.groupings[min(found.criterion, key=found.criterion.__getitem__)]
+                if (better := supplier.improve(best)) is None:
+                    break
+                evidence = better
             found = supplier.rescore(found)
         else:
             given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
@@ -57,12 +63,13 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         most = 0 if options.fixes_the_number else options.max_subgroups or len(units)
         purpose = Purpose(most, options.fixes_the_number, options.min_subgroup_size)
         if options.holdout is not None:
-            others = gather_evidence(
-                options.holdout.moments(supplier.sample.design), evidence.basis
-            )
-            places = find_units(units, options.holdout.units)
             solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
-            deviances = np.array([-2 * held_out(each, places, others)[0] for each in solutions])
+            deviances = np.array(
+                [
+                    -2 * held_out(supplier.sample, each, options.holdout).density
+                    for each in solutions
+                ]
+            )
             chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
             scores = deviances.sum(axis=1)
         solution, unconverged = supplier.settle(found.groupings[sizes[chosen]], purpose)

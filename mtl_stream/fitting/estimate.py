@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.noise import Noise, UnitNoise
-from mtl_stream.mixed.reml import Known, fit_mixed
+from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
 from mtl_stream.mixed.sandwich import Errors, Sandwich
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.uncertainty import label_covariance
@@ -34,12 +34,44 @@ class Weighing(NamedTuple):
 
 class Estimate(NamedTuple):
     solution: Solution  # with the model's errors for all three kinds
-    sandwich: Callable[[], Sandwich]  # gives the other two
+    finish: Callable[[Solution], Solution]  # gives it the other two
 
     def finished(self) -> Solution:
-        population = self.solution.population
-        clustered, errors = self.sandwich().errors(population.sigma2, population.model)
-        return self.solution.with_errors(errors=errors, clustered=clustered)
+        return self.finish(self.solution)
+
+
+class Fitted(NamedTuple):
+    """The mixed model, given each unit's membership."""
+
+    mixed: MixedFit
+    evidence: Evidence  # less any further effects
+    covariance: np.ndarray  # (D, D) of alpha and beta, over sigma2
+    loglik: float
+    # Puts the other errors in a solution, given the `noise` of a `Sandwich`.
+    finish: Callable[[np.ndarray, Solution], Solution]
+    price: float = 0.0  # what any further effects add to a deviance that takes them as known
+
+
+Fitter: TypeAlias = Callable[[Evidence, Evidence, Known, Members], Fitted]
+
+
+def fit_units(evidence: Evidence, trusted: Evidence, known: Known, members: Members) -> Fitted:
+    """Fit the variances to `evidence`, and alpha and beta to `trusted`."""
+    mixture, membership, start = members.mixture, members.membership, None
+    if members.is_plain and mixture is not None:
+        start = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
+    mixed = fit_mixed(evidence.without(members.outliers).forms, membership, known, start=start)
+    differs, trusted = trusted is not evidence, trusted.without(members.outliers)
+    if differs:  # weights of 1 / variance would bias alpha wherever noise follows a unit's level
+        mixed = replace(mixed, gls=solve_gls(trusted.forms.weigh(mixed.factor), membership))
+
+    def finish(noise: np.ndarray, solution: Solution) -> Solution:
+        sandwich = Sandwich(trusted, mixed.factor, mixed.gls, membership, noise)
+        clustered, errors = sandwich.errors(mixed.sigma2, solution.population.model)
+        return solution.with_errors(errors=errors, clustered=clustered)
+
+    loglik = mixed.loglik(evidence.basis, evidence.forms.n_rows, evidence.log_weight)
+    return Fitted(mixed, evidence, mixed.gls.covariance(), loglik, finish)
 
 
 def estimate(
@@ -47,27 +79,22 @@ def estimate(
     known: Known,
     weighing: Weighing | None,
     members: Members,
+    fitter: Fitter = fit_units,
 ) -> Estimate:
     """Fit the mixed model given each unit's membership.
 
     Where membership is certain this is the oracle estimator, whatever found the subgroups.
     """
-    forms, mixture, membership = evidence.forms, members.mixture, members.membership
-    common = Weighing(Noise(), UnitNoise.common(forms.n_units), evidence, 0.0)
+    mixture, membership = members.mixture, members.membership
+    common = Weighing(Noise(), UnitNoise.common(len(evidence.count)), evidence, 0.0)
     law, noise, trusted, gain = weighing or common
-    inliers, trusted = evidence.without(members.outliers).forms, trusted.without(members.outliers)
-    start = None
-    if members.is_plain and mixture is not None:
-        start = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
-    fitted = fit_mixed(inliers, membership, known, start=start)
-    if weighing and weighing.trusted is not evidence:
-        # Weights of 1 / variance would bias alpha wherever noise follows a unit's level.
-        fitted = replace(fitted, gls=solve_gls(trusted.forms.weigh(fitted.factor), membership))
+    fitted, evidence, covariance, loglik, finish, price = fitter(evidence, trusted, known, members)
+    forms, inliers = evidence.forms, evidence.without(members.outliers).forms
+    trusted = trusted.without(members.outliers)
     gls, share = fitted.gls, membership.sum(axis=1) / forms.n_units
     plain = Mixture(gls.alpha, gls.beta, share, fitted.factor, float(fitted.sigma2))
 
-    covariance = fitted.sigma2 * gls.covariance()
-    loglik = fitted.loglik(evidence.basis, forms.n_rows, evidence.log_weight)
+    covariance = fitted.sigma2 * covariance
     if members.found is not None:
         found = replace(members.found, membership=membership)
         covariance += label_covariance(
@@ -75,7 +102,7 @@ def estimate(
         )
         if members.is_described:
             loglik = forms.n_rows * np.log(evidence.basis.y_scale / np.sqrt(2 * np.pi))
-            loglik += (evidence.log_weight - found.deviance) / 2
+            loglik += (evidence.log_weight - found.deviance - price) / 2
 
     errors = Errors(covariance, _degrees_of_freedom(trusted, known, len(share)))
     effects = unit_effects(forms, membership, gls.alpha, gls.beta, fitted.factor)
@@ -119,7 +146,7 @@ def estimate(
         # Other families (which use no REML) iterate on new units, and a free one would run off.
         seeks_outliers=members.seeks_outliers and known.restricted,
     )
-    return Estimate(solution, partial(Sandwich, trusted, fitted.factor, gls, membership, spread))
+    return Estimate(solution, partial(finish, spread))
 
 
 def _fit_components(

@@ -10,7 +10,7 @@ import pandas as pd
 from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import ModelError
 from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.reml import Known
+from mtl_stream.mixed.reml import Known, Pattern
 
 
 def check_mapping(mapping: Any, option: str) -> None:
@@ -43,11 +43,14 @@ def by_unit(mapping: Any, units: pd.Index, option: str) -> pd.Series:
     return series.iloc[places]
 
 
-def known_components(evidence: Evidence, psi: Any, sigma2: float | None) -> Known:
-    """Return the user's `psi` and `sigma2` in working coordinates."""
+def known_components(
+    evidence: Evidence, psi: Any, sigma2: float | None, correlated: np.ndarray | bool = True
+) -> Known:
+    """Return the user's `psi`, `sigma2` and `Design.correlated` in working coordinates."""
     basis = evidence.basis
     root = None if psi is None else basis.working_root(psi_matrix(psi, evidence.terms[: basis.q]))
-    return Known(root, sigma2 and float(sigma2 * basis.y_scale**2))
+    pattern = None if np.all(correlated) else Pattern(np.asarray(correlated), basis)
+    return Known(root, sigma2 and float(sigma2 * basis.y_scale**2), pattern=pattern)
 
 
 def psi_matrix(psi: Any, terms: tuple[str, ...]) -> np.ndarray:

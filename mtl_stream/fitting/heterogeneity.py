@@ -1,5 +1,12 @@
 """Which features are heterogeneous, from summaries alone."""
 
+from collections.abc import Sequence
+from mtl_stream.fitting.driver import fit_model
+from mtl_stream.fitting.further import supplier_of
+from mtl_stream.fitting.options import FitOptions
+from mtl_stream.model.further import LevelEffects, net_moments
+from mtl_stream.stages import Stages
+from mtl_stream.streaming.plan import local_threads
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -37,16 +44,20 @@ def judge_terms(
 
     def respelt(inside: list[Term]) -> str:
         parsed, outside = given.parsed, [term for term in terms if term not in inside]
-        return spell(parsed.response.text, outside, inside, parsed.units, parsed.offsets)
+        return spell(parsed.response.text, outside, inside, parsed.units, parsed.offsets, parsed.further)
 
     design = summaries.design(respelt(terms))
+    further: Sequence[LevelEffects] = ()
+    if given.further:  # their effects are taken as known
+        supplier = supplier_of(summaries, given, Stages(), local_threads(None))
+        further = fit_model(supplier, FitOptions(n_subgroups=1)).solution.further
     taken = np.arange(summaries.n_units)
     if len(taken) > _SAMPLE:
         taken = np.sort(np.random.default_rng(0).choice(len(taken), _SAMPLE, replace=False))
     with suppress(ModelError):  # the tests name what is wrong with the columns
-        found, _ = _estimable(Inspection.of, summaries.moments(given).take(taken))
+        found, _ = _estimable(Inspection.of, net_moments(summaries, given, further)[0].take(taken))
         taken = taken[~found.wild.any(axis=1)]
-    _, moments = _estimable(gather_evidence, summaries.moments(design).take(taken))
+    _, moments = _estimable(gather_evidence, net_moments(summaries, design, further)[0].take(taken))
 
     term_of = {feature.name: frozenset(feature.term) for feature in design.features}
     owners = [term_of[name] for name in moments.heterogeneous]

@@ -9,7 +9,7 @@ import pandas as pd
 from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import ModelError
 from mtl_stream.fitting.estimate import Weighing
-from mtl_stream.fitting.wild import LEAST_SUSPECT, Extremes
+from mtl_stream.fitting.wild import LEAST_SUSPECT, Extremes, reach
 from mtl_stream.mixed.basis import CollinearError
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.noise import LEAST_TRUST, fit_noise, log_density
@@ -40,6 +40,7 @@ class Inspection:
         # not in the other units too.
         if extremes.wild.any() and _is_collinear(extremes.moments.take(~extremes.wild.any(axis=1))):
             gather()
+        self.moments = repaired
         self.evidence = gather() if repaired is extremes.moments else gather_evidence(repaired)
         self._sigma2, self._law, self._squares = fit_noise(
             self.evidence, 1.0 * extremes.ordinary, always=always
@@ -61,6 +62,17 @@ class Inspection:
     @classmethod
     def of(cls, moments: Moments, least: float = LEAST_SUSPECT) -> "Inspection":
         return cls(Extremes(moments, least), partial(gather_evidence, moments), always=False)
+
+    @property
+    def trust(self) -> np.ndarray:
+        return self._noise.trust
+
+    @property
+    def intact(self) -> np.ndarray:
+        """(M,) whether a unit's `moments` are as they were given."""
+        if (given := self.extremes.moments) is self.moments:
+            return np.ones(len(given.count), bool)
+        return (given.mean == self.moments.mean).all(1) & (given.cross == self.moments.cross).all(1)
 
     @property
     def noisy(self) -> np.ndarray:
@@ -97,17 +109,19 @@ def drop_wild_rows(
     sample: Sample,
     reread: Callable[[Fences], Census],
     response: np.ndarray | bool = True,
+    measured: Moments | None = None,
 ) -> list[str] | None:
     """Read the rows again without the wild ones, if that can help, and say what was left out.
 
     A row is wild if it is of a wild unit, and outside all that ordinary units can hold.
-    `response` (M,) says in which units the response can be.
+    `response` (M,) says in which units the response can be. `measured` has the moments of the
+    rows as they are read, if those that were inspected are net of further effects.
     """
     extremes, wild = found.extremes, found.wild.copy()
     wild[:, -1] &= response
     if not wild.any() or not (ordinary := extremes.ordinary & ~wild.any(axis=1)).any():
         return None
-    low, high = extremes.reach()
+    low, high = reach(measured or extremes.moments)
     lowest, highest = low[ordinary].min(axis=0), high[ordinary].max(axis=0)
     wild &= (low < lowest) | (high > highest)
     if not wild.any():

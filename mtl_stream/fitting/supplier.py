@@ -10,7 +10,7 @@ import numpy as np
 
 from mtl_stream.errors import ConvergenceWarning, LimitError, ModelError
 from mtl_stream.fitting.cautions import about_contrasts, about_levels
-from mtl_stream.fitting.estimate import Estimate, Weighing, estimate
+from mtl_stream.fitting.estimate import Estimate, Fitter, Weighing, estimate, fit_units
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Members, Purpose
@@ -26,6 +26,7 @@ from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.refined import polish
 from mtl_stream.model.departures import Departures
+from mtl_stream.model.further import net_moments
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.stages import Stages
@@ -49,6 +50,7 @@ def settle(
     weighing: Weighing | None,
     grouping: Grouping,
     purpose: Purpose,
+    fitter: Fitter = fit_units,
 ) -> Settled:
     """Estimate the model for one grouping."""
     forms, unconverged = evidence.forms, ""
@@ -69,7 +71,7 @@ def settle(
         grouping, converged = polish(forms, known, grouping)
         unconverged = "" if converged else "The mixture of subgroups"
     try:
-        found = estimate(evidence, known, weighing, Members.of(forms, grouping, purpose))
+        found = estimate(evidence, known, weighing, Members.of(forms, grouping, purpose), fitter)
     except ConfoundedError as error:
         raise ModelError(
             f"{evidence.terms[forms.q + error.args[0]]!r} does not vary within the subgroups, so "
@@ -96,6 +98,7 @@ class Supplier(ABC):
 
     gathering = "variance components"  # the stage that `gather` counts in
     has_rows = True  # and so can `reread` them
+    _fitter = staticmethod(fit_units)
 
     def __init__(self, sample: Sample, stages: Stages) -> None:
         self.sample, self.stages = sample, stages
@@ -149,19 +152,26 @@ class Supplier(ABC):
                 evidence, sigma2, weighing = found.weighed()
             else:
                 evidence = self.gather()
-        known = known_components(evidence, options.psi, sigma2)
+        known = known_components(evidence, options.psi, sigma2, self.sample.design.correlated)
         _check_noise(evidence, known)
         self._prepared = evidence, known, weighing
         return evidence, known
 
     def _inspect(self, always: bool) -> Inspection:
         found = Inspection(Extremes(self.moments()), self.gather, always=always)
-        if self.has_rows and (dropped := drop_wild_rows(found, self.sample, self.reread)):
+        if self.has_rows and (dropped := self._drop_wild(found)):
             self._cautions = dropped
             found = Inspection(Extremes(self.moments()), self.gather, always=always)
         outcome = "They have no say in the shared estimates."
         self._cautions += found.caution(self.sample.units, found.wild, outcome)
         return found
+
+    def _drop_wild(self, found: Inspection) -> list[str] | None:
+        return drop_wild_rows(found, self.sample, self.reread)
+
+    def improve(self, grouping: Grouping) -> Evidence | None:
+        """Return other evidence if, given this grouping, the search should be made again."""
+        return None
 
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
         """Correct the criteria for what the evidence misses of the rows."""
@@ -170,10 +180,12 @@ class Supplier(ABC):
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         """Return the solution for a grouping, and the iteration that did not converge, if any."""
         with self.stages.measure("variance components"):
-            _, found, unconverged = settle(*self._prepared, grouping, purpose)
+            _, found, unconverged = settle(*self._prepared, grouping, purpose, self._fitter)
             solution = found.finished()
         if self.sample.estimates:  # their covariances are known, so the model's errors hold
             solution = solution.with_errors(errors=solution.population.model)
+        if self.sample.clustered and self.sample.clustered == self.sample.design.units:
+            solution = solution.with_errors(errors=solution.population.clustered)
         if solution.units.probabilities is None or solution.mixture.view.size:  # it is REML's
             gain = Departures(self.sample.design, solution).log_jacobian
             solution = replace(solution, loglik=solution.loglik + gain)
@@ -212,6 +224,16 @@ class SummarySupplier(Supplier):
 
     def moments(self) -> Moments:
         return self._summaries.moments(self.sample.design)
+
+    def assign(self, model: Model) -> Units:
+        solution = model.solution
+        moments, new = net_moments(self._summaries, model.design, solution.further)
+        for name in new:
+            raise ModelError(
+                f"The new units have levels of {name} that the fit has not seen, and their effects "
+                "cannot be told from the units' own without a refit. Fit again on all the rows."
+            )
+        return solution.assign(gather_evidence(moments, solution.basis))
 
     def reread(self, fences: Fences) -> Census:
         assert self._read is not None

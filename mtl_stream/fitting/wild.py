@@ -165,9 +165,10 @@ class Extremes:
         cross[units[:, None], self._pairs[places]] = 0.0
         return replace(moments, mean=mean, cross=cross)
 
-    def reach(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return (M, c) the lowest and highest values that a row of each unit can have."""
-        moments = self.moments
-        squares = moments.cross[:, np.diag(self._pairs)] * (moments.count / moments.weight)[:, None]
-        mean, reach = moments.mean[:, self.columns], np.sqrt(squares)
-        return mean - reach, mean + reach
+
+def reach(moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+    """Return (M, c) the lowest and highest values that a row of each unit can have."""
+    columns = moments.columns[moments.columns >= 0]
+    squares = moments.cross[:, np.diag(pair_places(columns, moments.mean.shape[1]))]
+    furthest = np.sqrt(squares * (moments.count / moments.weight)[:, None])
+    return moments.mean[:, columns] - furthest, moments.mean[:, columns] + furthest

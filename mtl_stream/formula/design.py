@@ -82,6 +82,8 @@ class Design:
         self.features = z + x
         self.heterogeneous = tuple(feature.name for feature in z)
         self.common = tuple(feature.name for feature in x)
+        # The columns of each of the formula's further parts.
+        self.further = [_code(part.terms, self.levels, []) for part in self.parsed.further]
         self.response = self.parsed.response.name
         self.units = self.parsed.units
         if len(set(names)) < len(names):
@@ -97,6 +99,15 @@ class Design:
     def curves(self) -> frozenset[str]:
         """The columns that hold a spline, or a polynomial's higher degrees."""
         return frozenset(f.name for f in self.features if any(map(is_curve, f.term)))
+
+    @property
+    def correlated(self) -> np.ndarray:
+        """(q, q) whether the random effects of two heterogeneous columns may be correlated."""
+        bar = {frozenset(t): n for n, terms in enumerate(self.parsed.blocks) for t in terms}
+        bars = np.array(
+            [bar[frozenset(f.term)] for f in self.features[: len(self.heterogeneous)]]
+        )
+        return bars[:, None] == bars
 
     @property
     def ids(self) -> set[str]:

@@ -79,19 +79,25 @@ def label(value: Any) -> str:
     return str(value)
 
 
-def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
+def sorted_labels(labels: Iterable[str]) -> tuple[str, ...]:
     """Sort distinct labels: by value if all spell numbers, and as text otherwise."""
     ordered = sorted(set(labels), key=lambda text: (plain(text), text))
-    if (n_levels := len(ordered)) > MAX_LEVELS:
-        raise LimitError(
-            f"{factor.name} is a category with {n_levels:,} or more levels, and the limit is "
-            f"{MAX_LEVELS}. If it is a measurement, write as.numeric({content(factor).text}), "
-            "which names any value that is not a number. If it is an id, make it the unit."
-        )
     try:
         return tuple(sorted(ordered, key=lambda text: (math.isnan(float(text)), float(text))))
     except ValueError:
         return tuple(ordered)
+
+
+def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
+    """Return the sorted labels of a category that has a column for each."""
+    if (n_levels := len(ordered := sorted_labels(labels))) > MAX_LEVELS:
+        raise LimitError(
+            f"{factor.name} is a category with {n_levels:,} or more levels, and the limit is "
+            f"{MAX_LEVELS}. If it is a measurement, write as.numeric({content(factor).text}), "
+            "which names any value that is not a number. If it is an id, make it the unit, or "
+            f"write absorb({content(factor).text}) outside the bar."
+        )
+    return ordered
 
 
 def _as_numbers(factor: Node, column: Column, ids: set[str]) -> np.ndarray | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mtl_stream.formula.syntax import Node, quote
-from mtl_stream.formula.terms import Term
+from mtl_stream.formula.terms import Further, Term, spell_term, spell_terms
 
 
 def spell(
@@ -12,17 +12,17 @@ def spell(
     inside: Sequence[Term],
     units: Sequence[str],
     offsets: Sequence[Node] = (),
+    further: Sequence[Further] = (),
 ) -> str:
     """Return the formula with these global and heterogeneous terms.
 
     >>> spell("y", [], [()], ["the store"])
     'y ~ (1 | `the store`)'
     """
-
-    def texts(terms: Sequence[Term]) -> list[str]:
-        return [":".join(node.text for node in term) for term in terms if term]
-
-    bar = " + ".join(["1" if () in inside else "0", *texts(inside)])
     parts = [] if () in (*inside, *outside) else ["0"]
-    parts += [*texts(outside), *(f"offset({node.text})" for node in offsets)]
-    return f"{response} ~ {' + '.join([*parts, f'({bar} | ' + ':'.join(map(quote, units)) + ')'])}"
+    parts += [
+        *map(spell_term, filter(None, outside)),
+        *(f"offset({node.text})" for node in offsets),
+    ]
+    parts += [f"({spell_terms(inside)} | {':'.join(map(quote, units))})"]
+    return f"{response} ~ {' + '.join([*parts, *(each.text for each in further)])}"

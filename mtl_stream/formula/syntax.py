@@ -72,6 +72,10 @@ class Node:
         return [node.value for node in self.walk() if node.op == "column"]
 
 
+def column(name: str) -> Node:
+    return Node("column", value=name, text=quote(name))
+
+
 def quote(name: str) -> str:
     """Return a column's name as a formula spells it.
 

@@ -1,15 +1,15 @@
-"""The parts of a model formula: response, terms, unit and offsets."""
+"""The parts of a model formula: response, terms, unit, further factors and offsets."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import chain, product
 
 from mtl_stream.errors import FormulaError, LimitError
 from mtl_stream.formula.bases import check_scaled, columns_of, is_basis, unsettled
 from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import check
-from mtl_stream.formula.syntax import Node, parse, quote, replace_dots
+from mtl_stream.formula.syntax import Node, column, parse, quote, replace_dots
 
 MAX_COLUMNS = 500
 
@@ -17,6 +17,48 @@ MAX_COLUMNS = 500
 Term = tuple[Node, ...]
 
 _EXAMPLE = "y ~ x + (1 + z | unit)"
+
+
+# The expressions whose values, taken together, name a level.
+Key = tuple[Node, ...]
+
+
+def key_name(key: Key) -> str:
+    return ":".join(node.name for node in key)
+
+
+@dataclass(frozen=True)
+class Further:
+    """Effects by level of a factor other than the unit: a further bar, or an absorbed term."""
+
+    written: tuple[Node, ...]  # the factor's parts
+    terms: tuple[Term, ...]  # what each level has a coefficient for
+    random: bool
+
+    @property
+    def key(self) -> Key:
+        return tuple(map(content, self.written))
+
+    @property
+    def text(self) -> str:
+        factor = ":".join(node.text for node in self.written)
+        if self.random:
+            return f"({spell_terms(self.terms)} | {factor})"
+        return f"absorb({' | '.join(filter(None, [spell_term(self.terms[0]), factor]))})"
+
+    def spans(self, term: Term) -> bool:
+        """Tell whether this absorbed term has all the columns of `term`."""
+        rest = {content(node) for node in term if node not in self.terms[0]}
+        return not self.random and set(self.terms[0]) < set(term) and rest <= set(self.key)
+
+
+def spell_term(term: Term) -> str:
+    return ":".join(node.text for node in term)
+
+
+def spell_terms(terms: Sequence[Term]) -> str:
+    """Return the left side of a bar."""
+    return " + ".join(["1" if () in terms else "0", *map(spell_term, filter(None, terms))])
 
 
 @dataclass(frozen=True)
@@ -31,11 +73,19 @@ class Formula:
     common: tuple[Term, ...]
     units: tuple[str, ...]
     written: frozenset[frozenset[Node]]  # the terms outside the bar, even if also inside it
+    blocks: tuple[tuple[Term, ...], ...]  # of heterogeneous terms, uncorrelated with each other
+    further: tuple[Further, ...]
 
     @cached_property
     def terms(self) -> list[Term]:
         """Every term but the intercept."""
-        return [term for term in self.heterogeneous + self.common if term]
+        slopes = (term for each in self.further for term in each.terms)
+        return _distinct(term for term in (*self.heterogeneous, *self.common, *slopes) if term)
+
+    def keys(self, clustered: Sequence[str] = ()) -> list[Key]:
+        """Return what tells a unit's rows apart in cells: further factors, then clusters."""
+        clusters = [(column(name),) for name in clustered if (name,) != self.units]
+        return list(dict.fromkeys([*(each.key for each in self.further), *clusters]))
 
     @cached_property
     def factors(self) -> list[Node]:
@@ -48,14 +98,15 @@ class Formula:
 
     @cached_property
     def ids(self) -> set[str]:
-        """The columns whose values are identities: units and declared categories."""
-        declared = (content(factor) for factor in self.factors if is_category(factor))
+        """The columns whose values are identities: units, further factors and categories."""
+        declared = [content(factor) for factor in self.factors if is_category(factor)]
+        declared += [node for key in self.keys() for node in key]
         return {*self.units, *(node.value for node in declared if node.op == "column")}
 
     def columns(self, *, response: bool = True) -> list[str]:
         """Return the columns of the data that the formula reads."""
         outcome = [self.response, self.failures] if response else []
-        nodes = [*outcome, *self.factors, *self.offsets]
+        nodes = [*outcome, *self.factors, *self.offsets, *chain(*self.keys())]
         names = [name for node in nodes if node for name in node.columns()]
         return list(dict.fromkeys([*names, *self.units]))
 
@@ -67,7 +118,7 @@ class Formula:
     def same_model(self, other: "Formula") -> bool:
         """Tell whether the two differ only in spelling and the order of terms."""
         ours, theirs = (
-            [set(map(frozenset, side)) for side in (f.heterogeneous, f.common)]
+            [set(f.further), *(set(map(frozenset, side)) for side in (f.heterogeneous, f.common))]
             for f in (self, other)
         )
         return self.same_outcome(other) and ours == theirs
@@ -154,15 +205,68 @@ def _by_column(terms: list[Term]) -> list[Term]:
     )
 
 
-def _unit_columns(node: Node) -> list[str]:
-    if node.op in (":", "()"):
-        return [name for arg in node.args for name in _unit_columns(arg)]
-    if content(node).op != "column":
+def _levels(node: Node) -> list[tuple[Node, ...]]:
+    """Return the factors that the right side of a bar names. Of `a / b`, the inner one is first."""
+    if node.op == "()":
+        return _levels(node.args[0])
+    if node.op in (":", "/"):
+        left, right = map(_levels, node.args)
+        inner = [tuple(dict.fromkeys(left[0] + each)) for each in right]
+        if node.op == "/" or len(left) == 1:
+            return inner + left * (node.op == "/")
+    elif node.op in ("column", "call"):
+        check(content(node))
+        return [(node,)]
+    raise FormulaError(
+        f"After the bar comes a column, a pair such as store:brand, or a nesting such as "
+        f"school / child, not {node.text}. Give crossed factors a bar each."
+    )
+
+
+def _bars(node: Node) -> list[Further]:
+    """Return the uncorrelated parts of one bar."""
+    terms = _sum(_summands(node.args[0]), [()])
+    if not terms:
+        raise FormulaError(f"({node.text}) has no term that differs between units. Add one.")
+    blocks = [[term] for term in terms] if node.op == "||" else [terms]
+    return [
+        Further(written, tuple(sorted(_by_column(block), key=len)), random=True)
+        for written in _levels(node.args[1])
+        for block in blocks
+    ]
+
+
+def _absorbed(call: Node) -> list[Further]:
+    inner = call.args[0] if len(call.args) == 1 else call
+    if inner is call or len(found := _levels(inner.args[1] if inner.op == "|" else inner)) > 1:
         raise FormulaError(
-            f"The unit is a column, or several joined as store:brand, not {node.text}. "
-            "A model has one level of units."
+            f"Cannot read {call.text}. Write absorb(week) for an effect of each level, absorb(a:b) "
+            "for each pair, or absorb(x | week) for a slope."
         )
-    return [content(node).value]
+    terms = _by_column(_expand(inner.args[0])) if inner.op == "|" else [()]
+    return [Further(found[0], (term,), random=False) for term in terms]
+
+
+def _widest(absorbed: list[Further]) -> list[Further]:
+    """Leave out the absorbed terms that others span."""
+    kept: list[Further] = []
+    for each in sorted(absorbed, key=lambda each: -len(each.key)):
+        if not any(other.terms == each.terms and set(each.key) <= set(other.key) for other in kept):
+            kept.append(each)
+    return [each for each in dict.fromkeys(absorbed) if each in kept]
+
+
+def _refuse_repeats(parts: list[Further]) -> None:
+    seen = set()
+    for part in parts:
+        for term in part.terms:
+            if (pair := (frozenset(part.key), frozenset(term))) in seen:
+                raise FormulaError(
+                    f"{spell_term(term) or 'The intercept'} varies by {key_name(part.key)} twice, "
+                    f"the second time in {part.text}. Keep one. A bar has an intercept unless it "
+                    "starts with 0 +."
+                )
+            seen.add(pair)
 
 
 @lru_cache(maxsize=64)
@@ -175,28 +279,37 @@ def _parse_formula(text: str) -> Formula:
     if response.calls("cbind") and len(response.args) == 2:
         response, failures = response.args[0], check(response.args[1])
 
-    bars, offsets, outside = [], [], []
+    bars, absorbed, offsets, outside = [], [], [], []
     for node, added in _summands(right):
         if added and node.op == "()":
-            bars.append(node.args[0])
+            bars += _bars(node.args[0])
+        elif added and node.calls("absorb"):
+            absorbed += _absorbed(node)
         elif added and node.calls("offset") and len(node.args) == 1:
             offsets.append(check(node.args[0]))
         else:
             outside.append((node, added))
-    if len(bars) != 1:
+    if not bars:
         raise FormulaError(
-            f"{text!r} needs exactly one part in brackets that names the unit, as in {_EXAMPLE}. "
+            f"{text!r} needs a part in brackets that names the unit, as in {_EXAMPLE}. "
             "For a unit of several columns, write (1 + z | store:brand)."
         )
-    if bars[0].op == "||":
-        raise FormulaError("Random effects may always be correlated here. Write | in place of ||.")
-
-    inside = _by_column(_sum(_summands(bars[0].args[0]), [()]))
-    if not inside:
-        raise FormulaError(f"({bars[0].text}) has no term that differs between units. Add one.")
+    for node in (unit := bars[0].key):
+        if node.op != "column":
+            raise FormulaError(
+                f"The unit is a column, or several joined as store:brand, not {node.text}."
+            )
+    absorbed = _widest(absorbed)
+    _refuse_repeats(bars + absorbed)
+    own = [bar for bar in bars if set(bar.key) == set(unit)]
+    inside = [term for bar in own for term in bar.terms]
     taken = set(map(frozenset, inside))
     written = _by_column(_sum(outside, [()]))
-    common = [term for term in written if frozenset(term) not in taken]
+    common = [
+        term
+        for term in written
+        if frozenset(term) not in taken and not any(each.spans(term) for each in absorbed)
+    ]
     if (response,) in inside + common:
         raise FormulaError(f"{response.name} is both the response and a term. Remove the term.")
     return Formula(
@@ -206,8 +319,10 @@ def _parse_formula(text: str) -> Formula:
         offsets=tuple(offsets),
         heterogeneous=tuple(sorted(inside, key=len)),
         common=tuple(sorted(common, key=len)),
-        units=tuple(dict.fromkeys(_unit_columns(bars[0].args[1]))),
         written=frozenset(map(frozenset, written)),
+        units=tuple(dict.fromkeys(node.value for node in unit)),
+        blocks=tuple(bar.terms for bar in own),
+        further=(*(bar for bar in bars if bar not in own), *absorbed),
     )
 
 
@@ -227,7 +342,7 @@ def parse_formula(text: str) -> Formula:
 
 
 def without_dot(text: str, names: Sequence[str], weights: str | None) -> str:
-    """Spell out `.` as the `names` that are not the response, an offset, the unit or the weights.
+    """Spell out `.` as the `names` that are not the response, an offset, a factor or the weights.
 
     >>> without_dot("y ~ . + (1 | u)", ["u", "a", "y", "b c"], None)
     'y ~ (a + `b c`) + (1 | u)'
@@ -235,8 +350,15 @@ def without_dot(text: str, names: Sequence[str], weights: str | None) -> str:
     formula = parse_formula(text)
     if not any(factor.text == "." for factor in formula.factors):
         return text
-    nodes = [formula.response, formula.failures, *formula.offsets]
+    nodes = [formula.response, formula.failures, *formula.offsets, *chain(*formula.keys())]
     taken = {weights, *formula.units, *(name for node in nodes if node for name in node.columns())}
     if not (others := [quote(str(name)) for name in names if name not in taken]):
         raise FormulaError(f"The data have no other column for the '.' in {text!r}. Remove it.")
     return replace_dots(text, f"({' + '.join(others)})")
+
+
+def require_one_bar(text: str, subject: str) -> None:
+    """Refuse further factors and uncorrelated terms, which `subject` cannot fit."""
+    formula = parse_formula(text)
+    for part in [*(each.text for each in formula.further), *["||"] * (len(formula.blocks) > 1)]:
+        raise FormulaError(f"{subject} cannot fit {part}. Use one plain bar, as in {_EXAMPLE}.")

@@ -1,6 +1,8 @@
 """Psi and sigma2 by restricted maximum likelihood, given each unit's membership."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +12,20 @@ from mtl_stream.mixed.gls import Gls, Membership, solve_gls
 from mtl_stream.mixed.minimise import EXACT, factor_metric, minimise
 
 
+class Pattern:
+    """The factors of a Psi that is zero outside `mask` (q, q), in the user's terms."""
+
+    def __init__(self, mask: np.ndarray, basis: Basis) -> None:
+        self._mask, self._basis, q = mask, basis, len(mask)
+        entries = np.kron(np.linalg.inv(basis.jacobian[:q, :q]), np.eye(q))[:, mask.ravel()]
+        self.span = np.linalg.qr(entries)[0]  # (q^2, n)
+
+    def nearest(self, factor: np.ndarray) -> np.ndarray:
+        """Return the n coordinates of a factor with the same variances."""
+        psi = self._basis.psi(factor @ factor.T) * self._mask
+        return self._basis.working_root(psi).ravel() @ self.span
+
+
 @dataclass(frozen=True)
 class Known:
     """What is given and not estimated, in working coordinates."""
@@ -17,6 +33,10 @@ class Known:
     root: np.ndarray | None = None  # (q, q) root root' = Psi
     sigma2: float | None = None
     restricted: bool = True  # False asks for plain maximum likelihood
+    pattern: Pattern | None = None  # where some of the terms are uncorrelated
+
+    def coordinates(self, factor: np.ndarray) -> np.ndarray:
+        return factor.ravel() if self.pattern is None else self.pattern.nearest(factor)
 
 
 @dataclass(frozen=True)
@@ -46,7 +66,7 @@ class MixedFit:
         return float(value)
 
 
-class _Point:
+class Point:
     """The deviance and its gradient at F, or at log sigma2 where Psi is known."""
 
     def __init__(
@@ -55,11 +75,13 @@ class _Point:
         self.forms, self.known = forms, known
         sigma2 = known.sigma2
         if known.root is None:
-            self.factor = x.reshape(forms.q, forms.q)
+            self.factor = (x if known.pattern is None else known.pattern.span @ x).reshape(
+                forms.q, -1
+            )
         else:
             sigma2 = sigma2 or float(np.exp(x[0]))
             self.factor = known.root / np.sqrt(sigma2)
-        weighted = forms.weigh(self.factor, buffer)
+        weighted = self._given_the_rest(forms.weigh(self.factor, buffer))
         self.gls = gls = solve_gls(weighted, membership)
         dof = forms.n_rows - known.restricted * gls.n_coefficients
         self.sigma2 = sigma2 = sigma2 or max(gls.rss, 1e-300) / dof
@@ -82,6 +104,12 @@ class _Point:
         if known.root is not None:
             change = dof - gls.rss / sigma2 - self.gradient @ self.factor.ravel() / 2
             self.gradient = np.full(len(x), change)
+        elif known.pattern:
+            self.gradient = self.gradient @ known.pattern.span
+
+    def _given_the_rest(self, weighted: Weighted) -> Weighted:
+        """A model with further effects takes them out here."""
+        return weighted
 
     def _spread(self, weighted: Weighted, membership: Membership) -> np.ndarray:
         """Return the sum of E[g g'] / sigma2 for g = sigma2 z'W (y - x beta - z alpha_s).
@@ -117,9 +145,13 @@ class _Point:
         return total
 
     def metric(self) -> np.ndarray:
-        if self.known.root is None:
-            return factor_metric(self.factor, self.precision, self.forms.n_units)
-        return np.eye(len(self.gradient)) / max(self.forms.within_rows, self.forms.n_units)
+        known, n_units = self.known, self.forms.n_units
+        if known.root is not None:
+            return np.eye(int(not known.sigma2)) / max(self.forms.within_rows, n_units)
+        metric = factor_metric(self.factor, self.precision, n_units)
+        if known.pattern is None:
+            return metric
+        return np.linalg.inv(known.pattern.span.T @ np.linalg.solve(metric, known.pattern.span))
 
     def way_out(self) -> np.ndarray | None:
         """Return a better start where F has lost rank at a saddle, and not at the boundary."""
@@ -129,7 +161,7 @@ class _Point:
         if values[0] > -1e-3 / np.sqrt(n_units):
             return None
         growth = root @ vectors * np.sqrt(np.maximum(-values, 0.0))
-        return square_root(self.factor @ self.factor.T + growth @ growth.T)
+        return self.known.coordinates(square_root(self.factor @ self.factor.T + growth @ growth.T))
 
 
 def first_guess(forms: Forms, known: Known) -> tuple[np.ndarray, float]:
@@ -157,28 +189,54 @@ def fit_mixed(
     tolerance: float | None = None,
 ) -> MixedFit:
     """Fit the mixed model from the factor `start`, to `tolerance` in the deviance."""
-    buffer, estimated = np.empty_like(forms.rows), known.root is None
-    if estimated and membership.shape[0] == forms.n_units:
+    buffer = np.empty_like(forms.rows)
+    return descend(
+        lambda x, known: Point(x, forms, membership, known, buffer),
+        forms,
+        membership.shape[0],
+        known,
+        start,
+        tolerance,
+        EXACT * forms.n_units,
+    )[0]
+
+
+P = TypeVar("P", bound=Point)
+
+
+def descend(
+    evaluate: Callable[[np.ndarray, Known], P],
+    forms: Forms,
+    n_subgroups: int,
+    known: Known,
+    start: np.ndarray | None,
+    tolerance: float | None,
+    exact: float,
+    others: Sequence[np.ndarray] = (),
+) -> tuple[MixedFit, P]:
+    """Minimise to `tolerance`, or else to `exact`. `others` start any further parameters."""
+    estimated = known.root is None
+    if estimated and n_subgroups == forms.n_units:
         # With a subgroup for each unit, nothing is left for a random effect to explain.
         known = replace(known, root=np.zeros((forms.q, forms.q)))
     if known.root is None:
-        x = (first_guess(forms, known)[0] if start is None else start).ravel()
+        x = known.coordinates(first_guess(forms, known)[0] if start is None else start)
     else:
         x = np.log([] if known.sigma2 else [first_guess(forms, known)[1]])
 
+    x, least = np.concatenate([x, *others]), np.inf
     for _ in range(forms.q + 1):
         found = minimise(
-            lambda x: _Point(x, forms, membership, known, buffer),
-            x,
-            tolerance=tolerance or EXACT * forms.n_units,
-            far=forms.n_units / 20,
+            lambda x: evaluate(x, known), x, tolerance=tolerance or exact, far=forms.n_units / 20
         )
         point = found.point
-        if tolerance or known.root is not None or (better := point.way_out()) is None:
+        if tolerance or known.root is not None or point.deviance > least - 1e-6:
             break
-        x = better.ravel()
+        if (better := point.way_out()) is None:
+            break
+        x, least = better, point.deviance
     reliability = np.linalg.eigvalsh(point.factor.T @ point.precision @ point.factor)
-    return MixedFit(
+    fitted = MixedFit(
         gls=point.gls,
         factor=point.factor,
         sigma2=point.sigma2,
@@ -188,3 +246,4 @@ def fit_mixed(
         converged=found.converged,
         restricted=known.restricted,
     )
+    return fitted, point

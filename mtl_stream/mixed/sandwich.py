@@ -6,6 +6,7 @@ Satterthwaite's, from each unit's share in a coefficient's variance.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,14 @@ class Errors:
     df: np.ndarray  # (D,) of the user's coefficients; NaN where no error can be given
 
 
+class Beyond(NamedTuple):
+    """What further effects change, once they are taken out of x and y."""
+
+    between: np.ndarray | float = 0.0  # (M,) their leverage on each unit's own theta
+    within: float = 0.0  # and on the rest of its rows
+    covariance: np.ndarray | float = 0.0  # (D, D) the part of `Gls.covariance` that is theirs
+
+
 class Sandwich:
     """The sums over units. A unit counts in each subgroup by its probability.
 
@@ -45,13 +54,16 @@ class Sandwich:
         gls: Gls,
         membership: Membership,
         noise: np.ndarray,
+        beyond: Beyond = Beyond(),  # noqa: B008
     ) -> None:
         self._evidence, self._gls, self._noise = evidence, gls, noise
         self._white, self._inverse = evidence.forms.whiten(factor), gls.covariance()
         self._sizes, p, size = membership.sum(axis=1), len(gls.beta), len(self._inverse)
-        self._scores = evidence.within_scores(gls.beta)
+        self._scores = evidence.within_scores(gls.beta) / np.sqrt(1 - beyond.within)
+        self._growth = np.broadcast_to((1 - beyond.between) ** -0.5, len(evidence.count))
+        self._own = self._inverse - beyond.covariance
         self._leverage = evidence.within_trace(np.pad(gls.beta_root @ gls.beta_root.T, (0, 1)))
-        self._total = np.maximum(np.diag(evidence.basis.covariance(self._inverse)), 1e-300)
+        self._total = np.maximum(np.diag(evidence.basis.covariance(self._own)), 1e-300)
         self._sums = np.zeros((7, size))  # see `_add_shares`
         self._n_others = 0.0
         by_subgroup = membership if isinstance(membership, np.ndarray) else membership.tocsr()
@@ -82,7 +94,9 @@ class Sandwich:
             block = slice(start, start + step)
             white = self._white.take(units[block], axis=2)
             rows = root.T @ white[:, :m]
-            scores[:, block] += np.einsum("ajm,am->jm", rows, tail @ white)
+            scores[:, block] += np.einsum(
+                "ajm,am->jm", rows, tail @ white * self._growth[units[block]]
+            )
             leverage[block] += np.einsum("ajm,ajm->m", rows, rows)
         scores *= np.sqrt(share[units])
         leverage *= share[units]
@@ -137,7 +151,7 @@ class Sandwich:
         others = np.maximum(1 - h - alone, 0.0)
         squares = squares + u * u - u_squares + others**2 / max(self._n_others, 1)
         df = (v + others + v_alone) ** 2 / np.maximum(squares + v_alone**2 / model.df, 1e-300)
-        df, added = np.maximum(df, 1.0), model.covariance - sigma2 * self._inverse
+        df, added = np.maximum(df, 1.0), model.covariance - sigma2 * self._own
         covariance = self._spread + sigma2 * self._alone
         clustered = Errors(covariance + added, np.where(alone > 0.5, np.nan, df))
         if len(self._sizes) > 1:

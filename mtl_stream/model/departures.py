@@ -28,6 +28,8 @@ def _spanned(design: Design) -> dict[int, np.ndarray]:
     relations: dict[str, np.ndarray] = {}
     pivots: dict[int, np.ndarray] = {}
     for alias, others in design.aliases.items():
+        if others.keys() - places.keys():  # absorbed effects make it
+            continue
         relation = np.zeros(len(names))
         relation[[places[name] for name in (alias, *others)]] = -1, *others.values()
         for name in relations.keys() & others:  # it became an alias once wild rows had gone

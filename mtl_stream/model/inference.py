@@ -1,10 +1,16 @@
 """Standard errors, intervals and tests."""
 
+from collections.abc import Sequence
+from typing import TypeAlias
+
 import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
 
-from mtl_stream.errors import ModelError
+from mtl_stream.errors import ModelError, suggest
+from mtl_stream.formula.categories import content
+from mtl_stream.formula.features import INTERCEPT
+from mtl_stream.formula.terms import key_name
 from mtl_stream.io.tables import beside_ids
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
@@ -21,15 +27,35 @@ def t_quantiles(df: np.ndarray, level: float) -> np.ndarray:
     return stdtrit(distinct, (1 + level) / 2)[places]
 
 
-def _covariance(fit: Model, clustered: bool | None) -> tuple[np.ndarray, np.ndarray]:
+Clustered: TypeAlias = bool | str | Sequence[str] | None
+
+
+def errors_named(fit: Model, clustered: Clustered) -> str:
+    """Return the words that say which errors these are, where they are not the usual ones."""
+    if (kind := _kind(fit, clustered)) is None:
+        return f", clustered by {' and '.join(fit.clustered)}" * bool(fit.clustered)
+    return ", clustered by unit" if kind else ", from the model alone"
+
+
+def _kind(fit: Model, clustered: Clustered) -> bool | None:
+    if isinstance(clustered, bool | np.bool_ | None):
+        return clustered
+    names = list(clustered) if isinstance(clustered, list | tuple) else [clustered]
+    if names and sorted(map(str, names)) == sorted(fit.clustered):
+        return None
+    if len(names) == 1 and tuple(names) == fit.design.units:
+        return True
+    raise ModelError(
+        f"clustered is None, True for errors by unit, or False, not {clustered!r}. To cluster by "
+        "another column, give it to fit or summarize."
+    )
+
+
+def _covariance(fit: Model, clustered: Clustered) -> tuple[np.ndarray, np.ndarray]:
     """Return the covariance (D, D) of alpha and beta, and their degrees of freedom (D,)."""
-    if not isinstance(clustered, bool | np.bool_ | None):
-        raise ModelError(
-            f"clustered is None, True for errors by unit, or False, not {clustered!r}."
-        )
     population = fit.solution.population
     kinds = {None: population.errors, False: population.model, True: population.clustered}
-    covariance, df = fit.departures.covariance(kinds[clustered])
+    covariance, df = fit.departures.covariance(kinds[_kind(fit, clustered)])
     unknown = np.isnan(df)
     unknown[: population.alpha.size] |= fit.solution.unidentified().ravel()
     covariance[unknown], covariance[:, unknown] = np.nan, np.nan
@@ -52,38 +78,81 @@ def _t_columns(
 
 
 @checked
-def coef_table(fit: Model, *, level: float = 0.95, clustered: bool | None = None) -> pd.DataFrame:
+def coef_table(fit: Model, *, level: float = 0.95, clustered: Clustered = None) -> pd.DataFrame:
     """Return a row for every coefficient, with its standard error, p-value and interval.
 
     The default errors hold when rows are serially correlated or noise differs between units.
     `clustered=False` gives the model's own, as lme4 does, and True those by unit alone.
+    The coefficients of an absorbed term always have the model's own.
 
     >>> fit.coef_table(level=0.9).columns.tolist()
     ['term', 'subgroup', 'estimate', 'std_error', 'p_value', 'ci_low', 'ci_high']
     """
     alpha, beta = fit.alpha, fit.beta
     covariance, df = _covariance(fit, clustered)
+    absorbed = [table["std_error"] ** 2 for table in fit.absorbed]
+    variance = np.concatenate([np.diag(covariance), *absorbed])
+    df = np.append(df, np.full(len(variance) - len(df), fit.n_rows - len(variance)))
     subgroup = [*np.repeat(alpha.index, alpha.shape[1]), *[None] * len(beta)]
     columns = {
         "term": [*alpha.columns] * len(alpha) + [*beta.index],
         "subgroup": pd.array(subgroup, "Int64"),
-        **_t_columns(np.append(alpha, beta), np.diag(covariance), df, level),
+        **_t_columns(np.append(alpha, beta), variance, df, level),
     }
     global_first = np.roll(np.arange(len(df)), len(beta))
     return pd.DataFrame(columns).iloc[global_first].reset_index(drop=True)
 
 
 @checked
-def vcov(fit: Model, *, clustered: bool | None = None) -> pd.DataFrame:
-    """Return the covariance of the rows of `coef_table`, by term and subgroup.
+def vcov(fit: Model, *, clustered: Clustered = None) -> pd.DataFrame:
+    """Return the covariance of `coef_table`'s rows, by term and subgroup, less absorbed terms.
 
     >>> fit.vcov().shape
     (4, 4)
     """
-    index = pd.MultiIndex.from_frame(coef_table(fit)[["term", "subgroup"]])
-    return pd.DataFrame(
-        np.roll(_covariance(fit, clustered)[0], len(fit.beta), (0, 1)), index, index
-    )
+    table, p = coef_table(fit)[["term", "subgroup"]], len(fit.departures.features)
+    index = pd.MultiIndex.from_frame(table.drop(table.index[p : len(fit.beta)]))
+    return pd.DataFrame(np.roll(_covariance(fit, clustered)[0], p, (0, 1)), index, index)
+
+
+@checked
+def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
+    """Return the effects of a further bar or an absorbed term, by level and term.
+
+    For the unit they are its random effects: `unit_coefs` less its subgroup's mean. With
+    `errors`, the table has the standard errors instead.
+
+    >>> mtl.fit(rows.assign(day=rows.index % 9), formula + " + (1 | day)").effects("day").shape
+    (9, 1)
+    """
+    wanted, unit = set(str(factor).replace(" ", "").split(":")), ":".join(fit.design.units)
+    tables = [
+        pd.DataFrame(
+            (own.errors if errors else own.values).T, own.levels, [c.name for c in columns]
+        )
+        for part, columns, own in fit.further
+        if any(
+            wanted == set(key_name(k).replace(" ", "").split(":")) for k in (part.key, part.written)
+        )
+    ]
+    if tables:
+        return pd.concat(tables, axis=1).rename_axis(columns="term")
+    if wanted == set(unit.replace(" ", "").split(":")):
+        if errors:
+            raise ModelError("The units' standard errors are in unit_table().")
+        return fit.unit_coefs - fit.membership @ fit.alpha.fillna(0.0)
+    for node, levels in fit.design.levels.items():
+        if wanted <= {each.name.replace(" ", "") for each in (node, content(node))}:
+            table = (
+                coef_table(fit).dropna(subset="estimate").query("subgroup.isna()").set_index("term")
+            )
+            values = table["std_error" if errors else "estimate"]
+            values = values.reindex([f"{node.name}[{level}]" for level in levels], fill_value=0.0)
+            if values.any():
+                index = pd.Index(levels, name=content(node).name)
+                return values.set_axis(index).to_frame(INTERCEPT).rename_axis(columns="term")
+    known = [unit, *(key_name(part.key) for part, _, _ in fit.further)]
+    raise ModelError(f"The fit has no factor {factor!r}. {suggest(str(factor), known)}")
 
 
 @checked
@@ -97,7 +166,7 @@ def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
     basis, population, units = fit.solution.basis, fit.solution.population, fit.solution.units
     q, split, borrowed = basis.q, population.alpha.size, units.borrowed
     spread = fit.solution.components.theta_covariance(units.within(fit.n_components), borrowed)
-    spread += fit.solution.outlier_noise()
+    spread += fit.solution.outlier_noise() + (0 if units.carried is None else units.carried)
     # The weight on the subgroup is itself estimated (Prasad and Rao's term, for even units).
     doubt = 2 * (q + 1) / fit.n_units * np.linalg.pinv(population.precision, hermitian=True)
     variance = np.einsum("maa->ma", basis.psi(spread + borrowed @ doubt @ borrowed.mT))
@@ -121,7 +190,7 @@ def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
 
 @checked
 def compare_subgroups(
-    fit: Model, *, level: float = 0.95, clustered: bool | None = None
+    fit: Model, *, level: float = 0.95, clustered: Clustered = None
 ) -> pd.DataFrame:
     """Return Wald tests of the difference between each pair of subgroups, a row for each term.
 

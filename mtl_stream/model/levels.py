@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_stream.formula.terms import Term
+from mtl_stream.formula.terms import Term, key_name
+from mtl_stream.model.further import level_names
 from mtl_stream.model.record import Model
 
 _MOST_LISTED = 12  # coefficients of one term: the months of a year still stand among the others
+_MOST_REFERENCES = 3
 
 
 class LongTerm(NamedTuple):
@@ -40,4 +42,10 @@ def long_terms(fit: Model) -> list[LongTerm]:
                     [f"{f.name}[{own[f][0]}]" for f in own if (f, own[f][0]) not in used],
                 )
             )
+    start, parts = len(features), [each for each in fit.further if not each[0].random]
+    for (part, _, effects), table in zip(parts, fit.absorbed, strict=True):
+        references = level_names(part, effects.levels[effects.errors[0] == 0][:_MOST_REFERENCES])
+        name, own_rows = key_name(part.written + part.terms[0]), start + np.arange(len(table))
+        found.append(LongTerm(name, own_rows, len(effects.levels), references.tolist()))
+        start += len(table)
     return found

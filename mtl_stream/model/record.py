@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.formula.design import Design
+from mtl_stream.formula.features import Feature
+from mtl_stream.formula.terms import Further, key_name
 from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.mixed.gls import dense
 from mtl_stream.model.departures import Departures
+from mtl_stream.model.further import LevelEffects, level_names
 from mtl_stream.model.solution import Solution
 from mtl_stream.options import pick
 from mtl_stream.summaries.census import Census
@@ -26,6 +29,7 @@ class Sample(Census):
     unit_family: np.ndarray | None = None  # (M,) names, where `family` is "mixed"
     outcomes: Sequence[str] = ()  # the levels of a binomial text response that are 0 and 1
     dispersion: Mapping[str, float] = field(default_factory=dict)  # by family, unless Gaussian
+    clustered: Sequence[str] = ()  # the columns by which the default errors are clustered
     n_passes: int = 1  # over the rows
     bytes_kept: int = 0  # the size of the summaries
 
@@ -104,9 +108,43 @@ class Model(Sample):
 
     @property
     def beta(self) -> pd.Series:
-        """The global coefficients."""
+        """The global coefficients. Those of absorbed terms come last."""
         names = [feature.name for feature in self.departures.features]
-        return pd.Series(self.departures.beta, pd.Index(names, str, name="term"), name="beta")
+        own = pd.Series(self.departures.beta, pd.Index(names, str))
+        parts = [own, *(table["estimate"] for table in self.absorbed)]
+        return pd.concat(parts).rename("beta").rename_axis("term")
+
+    @property
+    def further(self) -> list[tuple[Further, list[Feature], LevelEffects]]:
+        """Each further part of the formula, with its columns and its effects."""
+        parts = self.design.parsed.further, self.design.further, self.solution.further
+        return list(zip(*parts, strict=True))
+
+    @cached_property
+    def absorbed(self) -> list[pd.DataFrame]:
+        """The `estimate` and `std_error` of each absorbed term's coefficients, by name."""
+        return [
+            pd.DataFrame(
+                {"estimate": effects.values[0], "std_error": effects.errors[0]},
+                level_names(part, effects.levels),
+            )[effects.errors[0] > 0]
+            for part, _, effects in self.further
+            if not part.random
+        ]
+
+    @property
+    def variances(self) -> dict[str, pd.DataFrame]:
+        """The covariance of the random effects of each factor. The first is the unit's: `psi`."""
+        found = {":".join(self.design.units): self.psi}
+        for part, columns, effects in self.further:
+            if part.random:
+                terms, name = (
+                    pd.Index([each.name for each in columns], name="term"),
+                    key_name(part.key),
+                )
+                parts = [found.get(name), pd.DataFrame(effects.variance, terms, terms)]
+                found[name] = pd.concat(parts).fillna(0.0)
+        return found
 
     @property
     def alpha(self) -> pd.DataFrame:

@@ -9,12 +9,14 @@ from mtl_stream.formula.bases import constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.io import stores
+from mtl_stream.io.indexes import decode_index, encode_index
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.view import EVERYTHING
+from mtl_stream.model.further import LevelEffects
 from mtl_stream.model.record import Model
 from mtl_stream.model.solution import Components, Population, Solution, Units
 from mtl_stream.options import checked
@@ -62,6 +64,8 @@ _SCHEMA = {
     "units_information": "solution.units.information unit",
     "units_noise": "solution.units.noise unit",
     "units_noise_df": "solution.units.noise_df unit",
+    "units_carried": "solution.units.carried unit z z2",
+    "fit_clustered": "clustered",
     "fit_cautions": "cautions",
     "path_lam": "fusion_path.lam step",
     "path_criterion": "fusion_path.criterion step",
@@ -93,6 +97,14 @@ _SCHEMA = {
     "fit_bytes_read": "bytes_read",
     "fit_bytes_kept": "bytes_kept",
     "fit_stages": "stages",
+}
+# The arrays of each further part n, which are stored as `further{n}_values` and so on.
+_FURTHER = {
+    "values": "term level",
+    "errors": "term level",
+    "spread": "term term2 level",
+    "variance": "term term2",
+    "nested": "",
 }
 _RECORDS = {  # inner ones first
     "solution.basis": Basis,
@@ -132,6 +144,11 @@ def save(
         else:
             attrs[name] = value
     census, dropped = fit.encode()
+    for number, effects in enumerate(fit.solution.further):
+        census |= encode_index(effects.levels, f"further{number}_level")
+        for name, own in _FURTHER.items():
+            dims = [f"further{number}_{dim}" for dim in own.split()]
+            arrays[f"further{number}_{name}"] = dims, np.asarray(getattr(effects, name))
     dataset = xr.Dataset(arrays, census, attrs | dropped | {"fit_n_dropped": fit.n_dropped})
     stores.save(locate(path, storage_options), dataset, "fit", overwrite=overwrite)
 
@@ -166,6 +183,8 @@ def _added_since_version_1(old: Any) -> dict[str, Any]:
         "units_noise": noise.ratio,
         "units_noise_df": noise.df,
         "fit_cautions": (),
+        "fit_clustered": (),
+        "units_carried": None,
     }
 
 
@@ -177,9 +196,6 @@ def load(store: Location) -> Model:
     if "population_df" in stored:
         stored |= _added_since_version_1(stored)
     fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in _SCHEMA.items()}
-    for record, kind in _RECORDS.items():
-        inner = [field for field in fields if field.rpartition(".")[0] == record]
-        fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
     given = dataset.attrs["design"]
     design = Design(
         given["formula"],
@@ -188,4 +204,14 @@ def load(store: Location) -> Model:
         given.get("aliases"),
         constants_from_json(given.get("constants", {})),
     )
+    fields["solution.further"] = tuple(
+        LevelEffects(
+            decode_index(dataset, f"further{number}_level"),
+            **{name: stored[f"further{number}_{name}"] for name in _FURTHER},
+        )
+        for number in range(len(design.further))
+    )
+    for record, kind in _RECORDS.items():
+        inner = [field for field in fields if field.rpartition(".")[0] == record]
+        fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
     return Model(design=design, **decode_census(dataset, dataset.attrs["fit_n_dropped"]), **fields)

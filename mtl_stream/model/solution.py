@@ -14,6 +14,7 @@ from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.joining import find_outliers
 from mtl_stream.mixture.likelihood import Mixture, posterior
+from mtl_stream.model.further import LevelEffects
 
 _FREE = 1e6  # an outlier's prior variance, in those of a usual unit's estimate
 
@@ -116,6 +117,7 @@ class Units:
     information: np.ndarray  # (M,) what the unit tells its subgroup; the average is 1
     noise: np.ndarray  # (M,) its variance over sigma2
     noise_df: np.ndarray  # (M,) the degrees of freedom behind that
+    carried: np.ndarray | None = None  # (M, q, q) what further effects add to theta's covariance
 
     @classmethod
     def of(
@@ -180,6 +182,7 @@ class Solution:
     singular: bool
     converged: bool
     seeks_outliers: bool  # among new units too
+    further: tuple[LevelEffects, ...] = ()  # for each of the formula's further parts
 
     def with_errors(self, **errors: Any) -> "Solution":
         """Return the solution with other errors in its population."""

@@ -1,7 +1,7 @@
 """Carrying a fit over to other units and rows: new units, donors and held-out scores."""
 
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from mtl_stream.errors import DataError, suggest
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import dense
 from mtl_stream.mixed.noise import log_density
+from mtl_stream.model.further import net_moments
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.summaries.census import add_losses
@@ -27,6 +28,9 @@ def add_units(fit: Model, sample: Sample, new: Units) -> Model:
             "a unit, fit again on all of them."
         )
     old = replace(fit.solution.units, probabilities=fit.membership.to_numpy())
+    if old.carried is not None:
+        usual = old.carried.mean(axis=0)
+        new = replace(new, carried=np.broadcast_to(usual, new.borrowed.shape))
     joined = {
         field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
         for field in fields(Units)
@@ -65,7 +69,7 @@ def donors(fit: Model, unit: Any) -> pd.Series:
     return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
 
 
-def held_out(
+def _held_out(
     solution: Solution, places: np.ndarray, evidence: Evidence
 ) -> tuple[np.ndarray, float]:
     """Return each unit's log density, and the squared error of other rows, in working coordinates.
@@ -103,15 +107,25 @@ def held_out(
     return density, float(sigma2 * squares.sum() + np.sum((errors @ membership[:, :, None]) ** 2))
 
 
+class HeldOut(NamedTuple):
+    density: np.ndarray  # (m,) the log density of each unit's rows
+    rmse: float
+    new: list[str]  # random factors with new levels, whose effects count as zero
+
+
+def held_out(sample: Sample, solution: Solution, summaries: Summaries) -> HeldOut:
+    basis, (moments, new) = solution.basis, net_moments(summaries, sample.design, solution.further)
+    places = find_units(sample.units, summaries.units)
+    density, squares = _held_out(solution, places, gather_evidence(moments, basis))
+    density += summaries.count * np.log(basis.y_scale)
+    if summaries.log_weight is not None:
+        density += summaries.log_weight / 2
+    return HeldOut(density, np.sqrt(squares / moments.weight.sum()) / basis.y_scale, new)
+
+
 def score(fit: Model, summaries: Summaries) -> pd.Series:
-    basis = fit.solution.basis
-    moments = summaries.moments(fit.design)
-    evidence = gather_evidence(moments, basis)
-    density, squares = held_out(fit.solution, find_units(fit.units, summaries.units), evidence)
+    density, rmse, new = held_out(fit, fit.solution, summaries)
+    # A new level's effect ties the units' rows together, so their densities do not add up.
     return pd.Series(
-        {
-            "rmse": np.sqrt(squares / moments.weight.sum()) / basis.y_scale,
-            "log_density": (density.sum() + moments.log_weight / 2) / summaries.n_rows
-            + np.log(basis.y_scale),
-        }
+        {"rmse": rmse, "log_density": np.nan if new else density.sum() / summaries.n_rows}
     )

@@ -1,6 +1,5 @@
 """Predictions for one block of rows."""
 
-import threading
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any
@@ -10,7 +9,6 @@ import pandas as pd
 
 from mtl_stream.accelerate import kernel
 from mtl_stream.columns.blocks import Block, Role
-from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.errors import DataError, ModelError
 from mtl_stream.families import FAMILIES
 from mtl_stream.formula.design import total_offset
@@ -20,6 +18,7 @@ from mtl_stream.formula.syntax import Node
 from mtl_stream.model.inference import check_level, t_quantiles
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice
+from mtl_stream.predict.further import Finder, LevelTerm
 from mtl_stream.streaming.rows import unusable_value, unusable_weights
 
 _LEVELS = ("unit", "subgroup", "population")
@@ -114,7 +113,7 @@ class Predictor:
         if interval is not None:
             check_level(interval)
         basis, population, design = fit.solution.basis, fit.solution.population, fit.design
-        self.design, self._local = design, threading.local()
+        self.design = design
         self.outputs = ["prediction"] + ["lower", "upper"] * (interval is not None)
         self._quantile = interval and NormalDist().inv_cdf((1 + interval) / 2)
         self._family = "gaussian" if scale == "link" else fit.family
@@ -122,7 +121,16 @@ class Predictor:
         if self._family == "mixed":
             self._unit_family = pd.Index(list(FAMILIES)).get_indexer(fit.unit_family)
         by_unit = level != "population" or self._family == "mixed"
-        self._units = fit.units if by_unit else None
+        self._find = Finder(fit.units) if by_unit else None
+        self._further = [
+            LevelTerm(*each, by_level=level != "population" or not each[0].random)
+            for each in fit.further
+        ]
+        self._borrowed = np.ones(1)
+        if level == "unit" and fit.further:
+            self._borrowed = np.append(
+                np.einsum("maa->m", fit.solution.units.borrowed) / basis.q, 1
+            )
         self._noise = None
         if interval and fit.family == "gaussian" and not fit.estimates:
             self._noise = _noise(fit, level, interval)
@@ -144,26 +152,14 @@ class Predictor:
                 blind[:-1] = (z @ population.blind @ z.T)[fit.labels] * basis.y_scale**2
                 self._blind = np.empty((0, 0)), blind
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_local": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_local": threading.local()}
-
     def roles(self, offered: Sequence[str]) -> dict[str, Role]:
         """Return the columns to read, and how. The unit's are optional where they do not count."""
         parsed = self.design.parsed
         names = [name for node in (*parsed.factors, *parsed.offsets) for name in node.columns()]
+        names += [name for term in self._further for name in term.columns]
         names += [self._weights] if self._weights else []
-        units = [name for name in parsed.units if self._units is not None or name in offered]
+        units = [name for name in parsed.units if self._find or name in offered]
         return {n: "id" if n in self.design.ids else "value" for n in names + units or offered[:1]}
-
-    def _find(self, block: Block) -> np.ndarray | None:
-        if self._units is None:
-            return None
-        if not hasattr(self._local, "finder"):
-            self._local.finder = UnitFinder(self._units)
-        return self._local.finder([block[name] for name in self.design.units])
 
     def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
         """Return an array for each of `outputs`, and how many predictions are for unseen units."""
@@ -175,7 +171,8 @@ class Predictor:
             if np.any(factors.outside(design.levels)):
                 design.refuse_unseen({f: factors.present(f, ~absent) for f in design.levels})
 
-        found, unseen = self._find(block), None
+        unseen = None
+        found = self._find([block[name] for name in design.units]) if self._find else None
         if found is not None and found.min(initial=0) < 0:
             eta[found < 0] = np.nan
             found = np.maximum(found, 0)
@@ -189,10 +186,12 @@ class Predictor:
             _add(eta, factors.column(feature), coefficients, places, feature.name)
         if (offset := total_offset(design.parsed, block)) is not None:
             _add(eta, offset, np.ones(1), places, "The offset")
+        variance = None if self._spread is None else self._forms(factors, places, *self._spread)
+        for term in self._further:
+            term.add(block, factors, eta, variance, self._borrowed.take(places, mode="clip"))
         n_unseen = 0 if unseen is None else int(np.count_nonzero(~np.isnan(eta[unseen])))
-        if self._spread is None:
+        if variance is None:
             return [eta], n_unseen
-        variance = self._forms(factors, places, *self._spread)
         if self._noise is not None:
             variance += self._noise.take(places) / self._row_weights(block)
         outputs = self._to_scale(eta, variance, found)

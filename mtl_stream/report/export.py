@@ -4,13 +4,22 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mtl_stream.formula.terms import key_name
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.io.tables import beside_ids, write_table
 from mtl_stream.model.inference import coef_table, unit_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 
-_TABLES = ("units", "unit_table", "coefficients", "membership", "boundaries", "subgroup_psi")
+_TABLES = (
+    "units",
+    "unit_table",
+    "coefficients",
+    "membership",
+    "boundaries",
+    "subgroup_psi",
+    "effects",
+)
 
 
 def units_overview(fit: Model) -> pd.DataFrame:
@@ -23,6 +32,22 @@ def units_overview(fit: Model) -> pd.DataFrame:
     }
     outlier = pd.DataFrame({"outlier": fit.solution.units.outlying})
     return beside_ids(fit.units, pd.DataFrame(facts), fit.unit_coefs, outlier)
+
+
+def _effects(fit: Model) -> pd.DataFrame:
+    rows = [
+        (
+            key_name(part.key),
+            ":".join(map(str, level if isinstance(level, tuple) else [level])),
+            feature.name,
+            value,
+            error,
+        )
+        for part, features, own in fit.further
+        for feature, values, errors in zip(features, own.values, own.errors, strict=True)
+        for level, value, error in zip(own.levels, values, errors, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["factor", "level", "term", "estimate", "std_error"])
 
 
 @checked
@@ -39,7 +64,7 @@ def export(
 
     `table` is "units" (each unit's subgroup and coefficients), "coefficients" (`coef_table`, to
     which `clustered` goes), "unit_table", "membership" (each unit's probability of each
-    subgroup), "boundaries" or "subgroup_psi".
+    subgroup), "boundaries", "subgroup_psi" or "effects" (of all further factors).
 
     >>> fit.export("units.csv")
     """
@@ -50,6 +75,8 @@ def export(
         frame = unit_table(fit)
     elif table == "coefficients":
         frame = coef_table(fit, clustered=clustered)
+    elif table == "effects":
+        frame = _effects(fit)
     elif table == "boundaries":
         frame = fit.boundaries
     elif table == "subgroup_psi":

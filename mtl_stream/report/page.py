@@ -15,14 +15,13 @@ import pandas as pd
 from mtl_stream import __version__
 from mtl_stream.io.atomic import atomic_file, check_destination
 from mtl_stream.io.location import PathLike, StorageOptions, locate
-from mtl_stream.model.inference import coef_table
+from mtl_stream.model.inference import coef_table, errors_named
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
 from mtl_stream.report import drawing, maps, text
 from mtl_stream.report.export import units_overview
 from mtl_stream.report.levels import set_apart
 from mtl_stream.report.plots import Plots
-from mtl_stream.report.text import ERRORS_NAMED
 
 _NOTEBOOK_ROWS = 40
 _NO_NUMBER = "\N{EN DASH}"
@@ -90,7 +89,7 @@ def _coefficients(fit: Model, clustered: bool | None, most: int | None = None) -
     ]
     parts = [_table(["subgroup", "units", *fit.design.heterogeneous], by_subgroup)]
     parts += [_shared("shared by all units", rows[:p][:most])] * bool(p)
-    note = "Below each estimate is its 95% interval" + ERRORS_NAMED[clustered] + "."
+    note = "Below each estimate is its 95% interval" + errors_named(fit, clustered) + "."
     if most and max(p, fit.n_subgroups) > most:
         note += f" These are the first {most} rows; coef_table() has all."
     parts.append(_tag("p", _tag("small", note)))
@@ -119,7 +118,8 @@ def _shape(fit: Model) -> list[_Markup]:
     ]
     note = "The standard deviation of units' coefficients around their own subgroup's."
     table = _table(["subgroup", *fit.design.heterogeneous], spreads)
-    return [*parts, _tag("h2", "Spread within subgroups"), table, _tag("p", _tag("small", note))]
+    parts += [_tag("h2", "Spread within subgroups"), table, _tag("p", _tag("small", note))]
+    return parts + [_tag("p", line) for line in text.further_spreads(fit)]
 
 
 def _p_value(value: float) -> str:

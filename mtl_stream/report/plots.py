@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import ModelError
-from mtl_stream.model.inference import coef_table
+from mtl_stream.model.inference import coef_table, errors_named
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 from mtl_stream.report import drawing
 from mtl_stream.report.drawing import GREY, INK, colour, literal, panels, prepare, span, tidy
 from mtl_stream.report.levels import Apart, set_apart
 from mtl_stream.report.maps import draw_map
-from mtl_stream.report.text import ERRORS_NAMED
 
 _MOST_LINES = 600
 _MOST_ROWS = 60  # of coefficients in one panel
@@ -231,7 +230,7 @@ class Plots:
             axes.set_title("Shared by all units", size=9.5)
         for part, each in zip(parts[len(parts) - len(long) :], long, strict=True):
             _draw_levels(tidy(part.subplots()), each)
-        title = f"Coefficients, with {100 * level:g}% intervals" + ERRORS_NAMED[clustered]
+        title = f"Coefficients, with {100 * level:g}% intervals" + errors_named(fit, clustered)
         if max(fit.n_subgroups, table["subgroup"].isna().sum()) > _MOST_ROWS:
             title += f" (the first {_MOST_ROWS} of each kind)"
         figure.suptitle(title, x=0.01, ha="left", size=10)

@@ -7,7 +7,8 @@ import pandas as pd
 
 from mtl_stream.columns.spelling import differing_in_case
 from mtl_stream.formula.features import INTERCEPT
-from mtl_stream.model.inference import coef_table
+from mtl_stream.formula.terms import key_name
+from mtl_stream.model.inference import coef_table, errors_named
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
 from mtl_stream.report.levels import set_apart
@@ -16,7 +17,6 @@ from mtl_stream.summaries.census import some
 _MOST_BOUNDARIES = 8  # in words; `Fit.boundaries` has them all
 _MOST_NAMED = 5  # columns in a sentence
 _WIDTH = 96  # characters in a line
-ERRORS_NAMED = {None: "", True: ", clustered by unit", False: ", from the model alone"}
 
 
 class Summary(str):
@@ -192,6 +192,20 @@ def _as_text(table: pd.DataFrame) -> str:
     return table.to_string(float_format="{:.5g}".format, formatters=formats)
 
 
+def _deviations(covariance: pd.DataFrame) -> str:
+    deviations = np.sqrt(np.maximum(np.diag(covariance), 0))
+    return ", ".join(f"{term} {sd:.4g}" for term, sd in zip(covariance, deviations, strict=True))
+
+
+def further_spreads(fit: Model) -> list[str]:
+    """Return a line for each further bar's factor."""
+    sizes = {key_name(part.key): len(effects.levels) for part, _, effects in fit.further}
+    return [
+        f"Standard deviation of the {sizes[name]:,} levels of {name}: {_deviations(covariance)}"
+        for name, covariance in list(fit.variances.items())[1:]
+    ]
+
+
 @checked
 def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     """Return the findings and the coefficients as text. `clustered` is as in `coef_table`.
@@ -200,16 +214,15 @@ def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     True
     """
     table, long = set_apart(fit, coef_table(fit, clustered=clustered))
-    deviations = np.sqrt(np.maximum(np.diag(fit.psi), 0))
-    spread = ", ".join(f"{term} {sd:.4g}" for term, sd in zip(fit.psi, deviations, strict=True))
     lines = [headline(fit)]
     lines += [
         textwrap.fill(note, _WIDTH, initial_indent="  ", subsequent_indent="  ")
         for note in findings(fit)
     ]
-    lines += ["", "Coefficients, with 95% intervals" + ERRORS_NAMED[clustered]]
+    lines += ["", "Coefficients, with 95% intervals" + errors_named(fit, clustered)]
     lines += [_as_text(table), ""]
-    lines += [f"Standard deviation of units around their subgroup: {spread}"]
+    lines += [f"Standard deviation of units around their subgroup: {_deviations(fit.psi)}"]
+    lines += further_spreads(fit)
     if has_noise(fit):
         lines += [f"Standard deviation of the noise: {np.sqrt(fit.sigma2):.4g}"]
     if np.isfinite(fit.loglik):

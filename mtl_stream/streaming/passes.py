@@ -1,7 +1,7 @@
 """A pass: a function mapped over the parts of a source with Dask, and its results reduced."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from dask.delayed import Delayed, delayed
 from mtl_stream import __version__
 from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
+from mtl_stream.formula.absorbing import unabsorbed
 from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
@@ -44,6 +45,7 @@ class Reading(Opening):
 
     weights: str | None = None
     where: str | None = None
+    clustered: str | Sequence[str] | None = None
     checkpoint: PathLike | None = None
     cache: PathLike | None = None
     scheduler: Any = None
@@ -57,15 +59,27 @@ class Reading(Opening):
             raise FormulaError(f"weights is the name of a column, not a {kind}.")
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise MtlError(f"threads must be a whole number from 1 up, not {self.threads!r}.")
+        if self.clustered is not None and not (
+            0 < len(self.clusters) <= 2 and all(isinstance(name, str) for name in self.clusters)
+        ):
+            raise MtlError(
+                f"clustered is the name of a column, or a list of two, not {self.clustered!r}. "
+                "For errors by unit, call coef_table(clustered=True)."
+            )
         if self.cache is not None and self.checkpoint is not None:
             raise MtlError("A cache resumes a pass too, file by file. Leave checkpoint out.")
+
+    @property
+    def clusters(self) -> tuple[str, ...]:
+        names: Any = self.clustered or ()
+        return tuple(dict.fromkeys(names)) if isinstance(names, list | tuple) else (names,)
 
     def given(self, *names: str) -> list[str]:
         """Return those of the options `names` that the user gave."""
         return [name for name in names if getattr(self, name) is not None]
 
     def request(self, formula: str) -> Request:
-        return Request(formula, self.weights, self.where)
+        return Request(formula, self.weights, self.where, clustered=self.clusters)
 
     def open(self, data: Any) -> Source:
         return open_source(data, pick(Opening, vars(self)))
@@ -204,10 +218,15 @@ def _keeper(
     refuse_overlap(folder, (table for table, state in pairs if table.path not in state))
     snapshot.require_lasting(kind)
     options = sorted((reading.read_options or {}).items()), reading.absent_chunks
-    model = hashed(__version__, request, options)
-    if kind == "cache":
-        return Cache(folder, source, roles, model, snapshot)
-    return Checkpoint(folder, source, roles, model, snapshot.token())
+    # The data decide what is absorbed, so that is no part of the model's name.
+    model = hashed(__version__, replace(request, formula=unabsorbed(request.formula)), options)
+    keeper = (
+        Cache(folder, source, roles, model, snapshot)
+        if kind == "cache"
+        else Checkpoint(folder, source, roles, model, snapshot.token())
+    )
+    keeper.formula = request.formula
+    return keeper
 
 
 @contextmanager

@@ -40,6 +40,11 @@ class Plan:
         return max(1, min(self.threads * rounds, n_rows // _MIN_TASK_ROWS))
 
 
+def local_threads(threads: int | None) -> int:
+    """Return how many tasks run at once on this machine."""
+    return threads or dask.config.get("num_workers", None) or dask.system.CPU_COUNT
+
+
 def _connect(address: str) -> Any:
     distributed = import_extra("distributed", extra="cluster", purpose="A cluster")
     try:
@@ -72,4 +77,4 @@ def open_plan(scheduler: Any = None, threads: int | None = None) -> Iterator[Pla
         # A cluster that scales on demand may have no worker yet.
         yield Plan(get, threads or sum(owner.nthreads().values()) or 16, owner)
     else:
-        yield Plan(get, threads or dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
+        yield Plan(get, local_threads(threads))

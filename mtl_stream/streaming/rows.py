@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +17,7 @@ from mtl_stream.errors import DataError
 from mtl_stream.formula.bases import Constants, row_wise
 from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import (
+    evaluate,
     evaluate_numbers,
     operate,
     parse_filter,
@@ -24,7 +26,7 @@ from mtl_stream.formula.expressions import (
 )
 from mtl_stream.formula.features import Factors, Feature, Levels
 from mtl_stream.formula.syntax import Node
-from mtl_stream.formula.terms import parse_formula
+from mtl_stream.formula.terms import Key, parse_formula
 from mtl_stream.summaries.census import MISSING, NO_WEIGHT, WILD, Losses, add_losses
 
 _MOST_VALUES = 1 << 24  # of the design's columns at once, which bounds a task's temporary memory
@@ -60,11 +62,18 @@ class Request:
     where: str | None = None
     fences: Fences = ()
     constants: Constants = field(default_factory=dict)
+    clustered: tuple[str, ...] = ()
+    absorbs: bool = False  # a category of many levels is a `ManyLevelsError`
+
+    @property
+    def keys(self) -> list[Key]:
+        return parse_formula(self.formula).keys(self.clustered)
 
     def roles(self) -> dict[str, Role]:
         """Return the columns to read, and how."""
         formula = parse_formula(self.formula)
         names, ids = formula.columns() + [self.weights or ""] * bool(self.weights), formula.ids
+        names, ids = [*names, *self.clustered], ids | set(self.clustered)
         if self.where is not None:
             where = parse_filter(self.where)
             names, ids = names + where.columns(), ids | spelled_columns(where)
@@ -91,11 +100,12 @@ class Rows:
     y: np.ndarray
     weights: np.ndarray | None
     offset: np.ndarray | None
+    keys: list[list[Column]]  # the columns of each of the request's keys
 
     def usable(self) -> np.ndarray:
         """Return which rows lack no value, and have some weight."""
         others = (column for column in (self.y, self.weights, self.offset) if column is not None)
-        complete = ~self.factors.incomplete(*self.ids, *others)
+        complete = ~self.factors.incomplete(*self.ids, *others, *chain(*self.keys))
         return complete if self.weights is None else complete & (self.weights != 0)
 
     def net_response(self) -> np.ndarray:
@@ -109,7 +119,7 @@ class RowReader:
     def __init__(self, request: Request, categories: Levels | None = None) -> None:
         self.request, self.formula = request, parse_formula(request.formula)
         self._where = None if request.where is None else parse_filter(request.where)
-        self._categories = categories
+        self._categories, self._keys = categories, request.keys
         self._finders = [UnitFinder(bounds.units) for bounds in request.fences]
         self.bytes_read = self._n_dropped = 0
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -128,9 +138,9 @@ class RowReader:
         factors = Factors(formula, block, self._categories, self.request.constants)
         ids = [block[u] for u in formula.units]
         weights = None if name is None else evaluate_numbers(Node("column", value=name), block)
-        return Rows(
-            block, factors, ids, self.response(block), weights, total_offset(formula, block)
-        )
+        keys = [[evaluate(node, block) for node in key] for key in self._keys]
+        y, offset = self.response(block), total_offset(formula, block)
+        return Rows(block, factors, ids, y, weights, offset, keys)
 
     def filtered(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """Yield the rows that pass the filter."""
@@ -189,7 +199,7 @@ class RowReader:
         formula, weights = self.formula, self.request.weights
         # A column that only `is.na` asks about is never the cause.
         terms = [each for each in formula.factors if not each.calls("is.na", "isna")]
-        nodes = [formula.response, formula.failures, *terms, *formula.offsets]
+        nodes = [formula.response, formula.failures, *terms, *formula.offsets, *chain(*self._keys)]
         names = [name for node in nodes if node for name in node.columns()]
         self._count(rows.block, places, [*names, *formula.units, *[weights or ""] * bool(weights)])
         if rows.weights is not None and (n := int(np.count_nonzero(rows.weights[places] == 0))):

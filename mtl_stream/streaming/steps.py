@@ -38,6 +38,7 @@ class Keeper(ABC):
 
     shelf: Shelf
     kept: set[str]  # the keys that were there when `steps` was called
+    formula: str  # a sum that was kept before all of its terms were absorbed is made again
 
     @abstractmethod
     def steps(self, plan: Plan) -> Sequence[Work]:

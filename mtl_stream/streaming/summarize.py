@@ -1,21 +1,26 @@
 """The one pass over the rows."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from mtl_stream.errors import CrowdedError, FormulaError
+from mtl_stream.formula.absorbing import ManyLevelsError
 from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
 from mtl_stream.streaming.accumulate import accumulate
 from mtl_stream.streaming.checkpoint import finishing
+from mtl_stream.streaming.collecting import spill
 from mtl_stream.streaming.passes import Pass, Reading, open_model
 from mtl_stream.streaming.rows import Fences, Request
 from mtl_stream.streaming.tasks import Progress
+from mtl_stream.summaries.absorbing import joint_formula
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.merge import digest, origins
 from mtl_stream.summaries.summaries import Summaries
@@ -28,6 +33,7 @@ def summarize(
     *,
     weights: str | None = None,
     where: str | None = None,
+    clustered: str | Sequence[str] | None = None,
     checkpoint: PathLike | None = None,
     cache: PathLike | None = None,
     storage_options: StorageOptions = None,
@@ -49,6 +55,8 @@ def summarize(
         A column of precision weights. A row of weight zero is dropped and counted.
     where
         A row filter, such as `year <= 2016 and state != 'AK'`.
+    clustered
+        A column, or a list of two, by which the fit's errors are to be clustered.
     checkpoint
         A path or URL for finished work. The same call resumes from it, and success deletes it.
     cache
@@ -86,25 +94,57 @@ def summarize_rows(
 
 @contextmanager
 def open_rows(
-    data: Any, formula: str, reading: Reading, constants: Constants | None = None
+    data: Any,
+    formula: str,
+    reading: Reading,
+    constants: Constants | None = None,
+    cell_bytes: float = np.inf,
 ) -> Iterator[Callable[[Fences], Summaries]]:
-    """Yield the function that summarises the rows, less those outside some fences."""
+    """Yield the function that summarises the rows, less those outside some fences.
+
+    Cells that take more than `cell_bytes` go to a temporary file, in a second pass. With a fit's
+    `constants` the formula is that fit's, and nothing more is absorbed.
+    """
     if parse_formula(formula).failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
-    with open_model(data, formula, reading, constants, summarised=True) as (rows, request):
-        yield partial(_read, rows, request)
+    with ExitStack() as stack:
+        opening = partial(open_model, data, reading=reading, summarised=True)
+        rows, request = stack.enter_context(opening(formula, constants=constants))
+
+        def read(fences: Fences) -> Summaries:
+            nonlocal rows, request
+            while True:
+                before = rows.count
+                try:
+                    return _read(
+                        rows, replace(request, fences=fences, absorbs=constants is None), cell_bytes
+                    )
+                except ManyLevelsError as error:
+                    stack.close()
+                    again = opening(error.args[0], constants=request.constants)
+                    rows, request = stack.enter_context(again)
+                    rows.count = before
+
+        yield read
 
 
-def _read(rows: Pass, request: Request, fences: Fences) -> Summaries:
-    source, request = rows.source, replace(request, fences=fences)
-    n_passes = rows.count + 1
-    if fences:  # what is kept is of all the rows
+def _add(request: Request, cell_bytes: float, parts: list[Summaries]) -> Summaries:
+    formula = joint_formula(parts) if request.absorbs else parts[0].formula
+    if any(part.formula != formula for part in parts):
+        raise ManyLevelsError(formula)
+    return combine(parts, cell_bytes)
+
+
+def _read(rows: Pass, request: Request, cell_bytes: float) -> Summaries:
+    source, n_passes = rows.source, rows.count + 1
+    if request.fences:  # what is kept is of all the rows
         rows = Pass(source, rows.roles, rows.plan, rows.progress, rows.snapshot)
     grid = source.grid(parse_formula(request.formula).units)
     while True:
         concurrent = min(rows.plan.concurrent, rows.plan.n_parts(source.n_rows))
         try:
-            result = rows.run(partial(accumulate, request, concurrent), combine)
+            task = partial(accumulate, request, concurrent, cell_bytes)
+            result = rows.run(task, partial(_add, request, cell_bytes))
             break
         except CrowdedError:
             if concurrent == 1:
@@ -112,5 +152,9 @@ def _read(rows: Pass, request: Request, fences: Fences) -> Summaries:
             rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
     if not result.n_units:
         raise request.no_rows(result.losses)
+    request = replace(request, formula=result.formula)  # what was kept may absorb more
+    if result.cells and result.cells.pieces is None:
+        result, n_passes = replace(result, cells=spill(rows, request, result)), n_passes + 1
     files = origins(rows.snapshot, request.where) if source.stored else ()
+    result = result.grouped(rows.plan.concurrent)
     return replace(result, grid=grid, digests=(digest(result),), origins=files, n_passes=n_passes)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from dask.delayed import Delayed, delayed
 
 from mtl_stream.columns.blocks import Block, length, slices
+from mtl_stream.formula.terms import parse_formula
 from mtl_stream.sources.base import Part
 from mtl_stream.streaming.shelf import Shelf
 from mtl_stream.streaming.steps import Keeper, Step, Work
@@ -45,6 +46,7 @@ class _Job:
     reduce: Callable[[list[Any]], Any]
     watch: Watch | None
     shelf: Shelf | None
+    formula: str
 
     def _blocks(self, part: Part) -> Iterator[Block]:
         for block in part():
@@ -56,7 +58,9 @@ class _Job:
         if not isinstance(work, Step):
             return self.function(self._blocks(work))
         if kept and self.shelf and work.key and (found := self.shelf.load(work.key)):
-            return Summaries.from_contents(found)
+            theirs = parse_formula(found.attrs["formula"])
+            if set(parse_formula(self.formula).further) <= set(theirs.further):
+                return Summaries.from_contents(found)
         return self.finish(work, *(self._result(below, kept) for below in work.below))
 
     def begin(self, work: Work, kept: bool) -> Any:
@@ -97,7 +101,8 @@ class Graph:
         watch: Watch | None,
         keeper: Keeper | None,
     ) -> None:
-        self._job = _Job(function, reduce, watch, keeper.shelf if keeper else None)
+        shelf, formula = (keeper.shelf, keeper.formula) if keeper else (None, "")
+        self._job = _Job(function, reduce, watch, shelf, formula)
         self._kept = keeper.kept if keeper else set()
         self._token, self._numbers = uuid.uuid4().hex, count()
         self.leaves: list[Delayed] = []

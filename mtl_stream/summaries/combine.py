@@ -13,9 +13,16 @@ from mtl_stream.errors import DataError
 from mtl_stream.formula.features import Levels, keys_as, sort_levels
 from mtl_stream.formula.ranking import Found
 from mtl_stream.formula.terms import parse_formula
+from mtl_stream.summaries.cells import add_cells
 from mtl_stream.summaries.census import add_losses
 from mtl_stream.summaries.moments import pair_places
-from mtl_stream.summaries.summaries import Summaries, require_for_units, stored_features
+from mtl_stream.summaries.summaries import (
+    Summaries,
+    check_levels,
+    pivots,
+    require_for_units,
+    stored_features,
+)
 
 
 @kernel
@@ -72,10 +79,11 @@ def unite_levels(formula: str, parts: Sequence[Levels]) -> Levels:
     return levels
 
 
-def combine(parts: Sequence[Summaries]) -> Summaries:
+def combine(parts: Sequence[Summaries], cell_bytes: float = np.inf) -> Summaries:
     """Return the summaries of all the rows of `parts`, with the units sorted.
 
-    The parts may be empty or unsorted. `merge` is this, with checks on the caller's input.
+    The parts may be empty or unsorted. `merge` is this, with checks on the caller's input. Cells
+    that take more than `cell_bytes` are given up.
     """
     losses = [part.losses for part in parts]
     totals = replace(parts[0], bytes_read=sum(part.bytes_read for part in parts))
@@ -86,15 +94,19 @@ def combine(parts: Sequence[Summaries]) -> Summaries:
     sizes = [part.n_units for part in parts]
     require_for_units(80 * sum(sizes), parts[0].units.names, max(sizes), parts[0].mean.shape[1])
     units, places = unite([part.units for part in parts])
-    place_of = {f.key: place for place, f in enumerate(stored_features(totals.formula, levels))}
+    features = stored_features(totals.formula, levels)
+    place_of = {feature.key: place for place, feature in enumerate(features)}
     m, c = len(units), len(place_of)
     require_for_units(4 * m * (c * (c + 3) + 6), units.names, m, c)
 
     count, weight, mean = np.zeros(m, np.int64), np.zeros(m), np.zeros((m, c))
     cross = np.zeros((m, c * (c + 1) // 2))
     log_weight = None if totals.weights is None else np.zeros(m)
-    for part, rows in zip(parts, places, strict=True):
-        columns = np.array([place_of[key] for key in keys_as(part.features, part.levels, levels)])
+    stored = [
+        np.array([place_of[key] for key in keys_as(part.features, part.levels, levels)])
+        for part in parts
+    ]
+    for part, rows, columns in zip(parts, places, stored, strict=True):
         first, second = np.triu_indices(len(columns))
         pairs = pair_places(columns, c)[first, second]
         # Two spellings of a level become one column, whose square holds their product twice.
@@ -105,8 +117,14 @@ def combine(parts: Sequence[Summaries]) -> Summaries:
         np.add.at(count, rows, part.count)
         if log_weight is not None and part.log_weight is not None:
             np.add.at(log_weight, rows, part.log_weight)
+    cells = None
+    if own := [part.cells for part in parts if part.cells]:
+        kept = pivots(totals.formula, features, totals.clustered)
+        cells = add_cells(own, places, stored, c, kept).within(m, c, cell_bytes)
+        check_levels(parse_formula(totals.formula), list(map(len, cells.levels)))
     return replace(
         totals,
+        cells=cells,
         units=units,
         losses=add_losses(losses, units),
         levels=levels,

@@ -16,6 +16,7 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import PathLike, StorageOptions, addresses, locate
 from mtl_stream.io.versions import Snapshot, hashed
 from mtl_stream.options import checked
+from mtl_stream.summaries.absorbing import absorb_alike
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries
 
@@ -111,6 +112,7 @@ def unite_grids(
 def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
     first = parts[0]
     holder: dict[str, int] = {}
+    keys = [parse_formula(part.formula).keys() for part in parts]
     for number, part in enumerate(parts, 1):
         if not parse_formula(part.formula).same_model(parse_formula(first.formula)):
             raise ModelError(
@@ -118,6 +120,11 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
                 f"{part.formula!r}. Summarize all the data with one formula."
             )
         first.check_alike(part.weights, part.estimates, f"number {number}")
+        if first.clustered != part.clustered or keys[0] != keys[number - 1]:
+            raise ModelError(
+                f"Summaries 1 and {number} differ in clustered, or in the order of their further "
+                "factors. Summarize all the data in one way."
+            )
         check_same(first.constants, part.constants, f"Summaries 1 and {number}")
         for token in part.digests:
             if token in holder:
@@ -157,10 +164,10 @@ def merge(
         parts.append(part)
     if not parts:
         raise DataError("There is nothing to merge: the list of summaries is empty.")
-    _refuse_mismatch(parts)
+    _refuse_mismatch(parts := absorb_alike(parts))
     _refuse_same_files(parts, reused_names)
     digests = tuple(token for part in parts for token in part.digests)
-    merged = combine(parts)
+    merged = combine(parts).grouped()
     if merged.estimates and merged.n_units < sum(part.n_units for part in parts):
         raise DataError(
             "A site has estimates in two of the summaries, and would count twice. Keep one."

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mtl_stream.errors import CrowdedError, DataError, FormulaError, ModelError, suggest
+from mtl_stream.errors import CrowdedError, DataError, FormulaError, LimitError, ModelError, suggest
+from mtl_stream.formula.absorbing import MAX_ABSORBED, absorbed, absorbing
 from mtl_stream.formula.bases import Constants, check_same, constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.formula.features import Feature, Levels, expand, keys_as
 from mtl_stream.formula.ranking import only, ranking_to_json, with_ranking
-from mtl_stream.formula.terms import parse_formula
+from mtl_stream.formula.terms import Formula, key_name, parse_formula
 from mtl_stream.io import stores
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.memory import require_memory
 from mtl_stream.options import checked
+from mtl_stream.summaries.cells import Cells
 from mtl_stream.summaries.census import TOO_FEW, Census, Losses, add_losses, decode_census
 from mtl_stream.summaries.moments import Moments, pair_places
 
@@ -39,6 +41,24 @@ def stored_features(formula: str, levels: Levels) -> list[Feature]:
     return [*expand(parsed.terms, levels), Feature(((parsed.response, None),))]
 
 
+def pivots(formula: str, features: Sequence[Feature], clustered: Sequence[str]) -> np.ndarray:
+    """Return the columns of cells whose products with the others a fit needs."""
+    slopes = {frozenset(term) for each in parse_formula(formula).further for term in each.terms}
+    needed = [bool(clustered) or frozenset(each.term) in slopes for each in features]
+    return np.flatnonzero([True, *needed])
+
+
+def check_levels(formula: Formula, sizes: Sequence[int]) -> None:
+    """Refuse an absorbed factor past the limit, given the `sizes` of the formula's keys."""
+    for each in absorbed(formula):
+        if (size := sizes[formula.keys().index(each.key)]) > MAX_ABSORBED:
+            raise LimitError(
+                f"{key_name(each.written)} has {size:,} or more levels, and the limit is "
+                f"{MAX_ABSORBED:,}. Check that it is no measurement, or make it a random effect, "
+                f"as in (1 | {key_name(each.key)})."
+            )
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Summaries(Census):
     """The count, means and centred cross-products of c columns for each of M units.
@@ -55,6 +75,8 @@ class Summaries(Census):
     n_passes: int = 1  # over the rows
     weights: str | None = None  # the column of row weights
     log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
+    clustered: tuple[str, ...] = ()  # the columns by which errors are to be clustered
+    cells: Cells | None = None  # where there are further factors or clusters
     digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
     origins: tuple[str, ...] = ()  # hashes that stand for the files read; see `merge.origins`
     loaded_from: frozenset[str] = frozenset()  # addresses of the stores merged in; never saved
@@ -63,7 +85,8 @@ class Summaries(Census):
     def nbytes(self) -> int:
         """The size of the statistics in memory."""
         arrays = (self.count, self.weight, self.mean, self.cross, self.log_weight)
-        return sum(array.nbytes for array in arrays if array is not None)
+        cells = self.cells.bytes_for(self.mean.shape[1]) if self.cells else 0
+        return cells + sum(array.nbytes for array in arrays if array is not None)
 
     @property
     def features(self) -> list[Feature]:
@@ -81,6 +104,10 @@ class Summaries(Census):
             f"  {self.mean.shape[1]} columns, {self.nbytes / 1e3:,.1f} kB"
         )
 
+    def grouped(self, threads: int = 1) -> "Summaries":
+        """Return the summaries with any cells sorted and folded."""
+        return replace(self, cells=self.cells and self.cells.grouped(self.n_units, threads))
+
     def check_alike(self, weights: str | None, estimates: bool, others: str) -> None:
         """Refuse to be used with `others`, which have these properties, if ours differ."""
         if self.estimates != estimates:
@@ -93,7 +120,8 @@ class Summaries(Census):
 
     def design(self, formula: str | None = None) -> Design:
         """Return the design of the summarised formula, or of a subset or split of its terms."""
-        self.check_terms(formula := self.formula if formula is None else formula)
+        ours = absorbed(parse_formula(self.formula))
+        self.check_terms(formula := absorbing(self.formula if formula is None else formula, ours))
         return Design(formula, self.levels, self.weights, constants=self.constants)
 
     def check_terms(self, formula: str) -> None:
@@ -103,6 +131,13 @@ class Summaries(Census):
                 f"{formula!r} must keep the response, offset and unit of {self.formula!r}. "
                 "To change them, summarize again."
             )
+        for part in theirs.further:
+            slopes = {term for each in ours.further if each.key == part.key for term in each.terms}
+            if not slopes or not set(part.terms) <= {(), *slopes}:
+                raise FormulaError(
+                    f"{part.text} needs sums by level, which these summaries lack. To add it, "
+                    "summarize again."
+                )
         known = {frozenset(term): ":".join(node.text for node in term) for term in ours.terms}
         for term in theirs.terms:
             if frozenset(term) not in known:
@@ -112,19 +147,24 @@ class Summaries(Census):
                     "To add a term, summarize again."
                 )
 
+    def places(self, features: Sequence[Feature], levels: Levels) -> np.ndarray:
+        """Return the stored column of each of `features`, which have these `levels`, or -1."""
+        keys = keys_as(self.features, self.levels, levels)
+        places = {key: place for place, key in enumerate(keys)}
+        return np.array([places.get(each.key, -1) for each in features], int)
+
     def moments(self, design: Design | None = None) -> Moments:
         """Return the view that the estimators take, for our own design or a fitted model's."""
         design = design or self.design()
         self.check_terms(design.formula)
         design.refuse_unseen(self.levels)
         check_same(design.constants, self.constants, "The fit and these summaries")
-        keys = keys_as(self.features, self.levels, design.levels)
-        places = {key: place for place, key in enumerate(keys)}
-        columns = np.array([*(places.get(each.key, -1) for each in design.features), len(keys) - 1])
+        c = self.mean.shape[1]
+        columns = np.append(self.places(design.features, design.levels), c - 1)
         mean, cross, intercept = self.mean, self.cross, [not each.parts for each in design.features]
         if np.count_nonzero(columns < 0) > sum(intercept):
             # A level that these rows lack is a column of zeros. Otherwise nothing is copied.
-            pairs = pair_places(columns, len(keys))[np.triu_indices(len(columns))]
+            pairs = pair_places(columns, c)[np.triu_indices(len(columns))]
             mean, cross = mean[:, columns] * (columns >= 0), cross[:, pairs] * (pairs >= 0)
             columns = np.where([*intercept, False], -1, np.arange(len(columns)))
         log_weight = 0.0 if self.log_weight is None else float(self.log_weight.sum())
@@ -165,9 +205,11 @@ class Summaries(Census):
             "estimates": self.estimates,
             "digests": list(self.digests),
             "origins": list(self.origins),
+            "clustered": list(self.clustered),
         }
         census, dropped = self.encode()
-        return variables, census, attrs | dropped
+        cells, levels, orders = self.cells.contents() if self.cells else ({}, {}, {})
+        return variables | cells, census | levels, attrs | dropped | orders
 
     @classmethod
     def load(cls, store: Location) -> "Summaries":
@@ -186,6 +228,8 @@ class Summaries(Census):
             ),
             constants=constants_from_json(dataset.attrs.get("constants", {})),
             n_passes=dataset.attrs.get("n_passes", 1),
+            clustered=tuple(dataset.attrs.get("clustered", ())),
+            cells=Cells.from_contents(dataset) if "cell_orders" in dataset.attrs else None,
             digests=tuple(dataset.attrs["digests"]),
             origins=tuple(dataset.attrs.get("origins", ())),
             **{name: dataset.attrs[name] for name in plain},
@@ -213,6 +257,11 @@ class Summaries(Census):
         stores.save(target, shared, "summaries", overwrite=overwrite, keeps=keeps)
 
     def _without_units_under(self, size: int) -> "Summaries":
+        if size > 1 and self.cells:
+            raise ModelError(
+                "min_unit_size cannot protect these summaries: they hold sums for each unit and "
+                "level, which may be of one row. Summarize without further factors or clustered."
+            )
         kept = self.count >= size
         losses = self.losses if size <= 1 else replace(self.losses, units=None)
         if kept.all():

@@ -1,0 +1,256 @@
+"""The further effects of one model and one set of summaries, from a first guess to the record."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.errors import ModelError
+from mtl_stream.formula.categories import reference
+from mtl_stream.formula.design import Design
+from mtl_stream.formula.features import label, sorted_labels
+from mtl_stream.formula.ranking import Orders, in_order, reference_first
+from mtl_stream.formula.terms import Further, key_name, parse_formula
+from mtl_stream.further.blocks import Blocks
+from mtl_stream.further.joint import Joint, SpannedError, Start, fit_joint
+from mtl_stream.further.system import Setting, between
+from mtl_stream.mixed.basis import CollinearError
+from mtl_stream.mixed.evidence import Evidence, gather_evidence
+from mtl_stream.mixed.gls import Membership
+from mtl_stream.mixed.reml import Known, MixedFit, first_guess
+from mtl_stream.model.further import LevelEffects, table_of
+from mtl_stream.summaries.moments import Moments
+from mtl_stream.summaries.summaries import Summaries
+
+# The first effects are hardly shrunk: their spread is taken as this many times the response's.
+_WIDE = 3.0
+# Effects that take less of the residual variance than this are as good as known after one solve.
+_SLIGHT = 0.005
+ROUGH = 0.1  # the tolerance, in the deviance, of a fit that only the search uses
+
+
+class Part(NamedTuple):
+    """Some of the units, as a joint fit sees them."""
+
+    units: np.ndarray  # their places
+    evidence: Evidence  # of the rows as they were read
+    membership: Membership
+    outliers: np.ndarray
+
+
+def _ranked(part: Further, levels: pd.Index, orders: Orders) -> np.ndarray:
+    """Return the places of the levels in the order of a category's."""
+    if levels.nlevels > 1 or (levels.dtype.kind != "O" and not orders):
+        return np.arange(len(levels))
+    labels = list(map(label, np.asarray(levels)))
+    ranked = in_order(key_name(part.written), sorted_labels(labels), orders)
+    return pd.Index(labels, object).get_indexer(pd.Index(ranked, object))
+
+
+class Levels:
+    """Holds the latest effects. Reference levels, and levels that others span, have none."""
+
+    def __init__(self, summaries: Summaries, design: Design, threads: int) -> None:
+        self.moments, self._design = summaries.moments(design), design
+        self.table, self._levels = table_of(summaries, design, threads)
+        assert summaries.cells is not None
+        self._ranks, factors = [], []
+        for number, (part, factor) in enumerate(
+            zip(design.parsed.further, self.table.factors, strict=True)
+        ):
+            orders = summaries.cells.orders[factor.key - 1]
+            self._ranks.append(_ranked(part, self._levels[number], orders))
+            if part.random:
+                factor = factor._replace(white=self._white(summaries, number))
+            elif self._has_mean(number):
+                factor.free[self._reference(number, summaries.weights is not None)] = False
+            factors.append(factor)
+        self.table = replace(self.table, factors=factors)
+        self._blocks = Blocks(self.table)
+        self.values = np.zeros(len(self.table.free))  # (L,) on the user's response
+        keys = parse_formula(summaries.formula).keys(summaries.clustered)
+        names = [key[0].value if len(key) == 1 and key[0].op == "column" else None for key in keys]
+        self.clusters = [
+            1 + names.index(name) if name in names else 0 for name in summaries.clustered
+        ]
+
+    def _has_mean(self, number: int) -> bool:
+        """Tell whether the rest of the model already has an absorbed term's mean."""
+        parsed = self._design.parsed
+        earlier = [each.terms[0] for each in parsed.further[:number] if not each.random]
+        terms = map(frozenset, (*parsed.heterogeneous, *parsed.common, *earlier))
+        return frozenset(parsed.further[number].terms[0]) in terms
+
+    def _reference(self, number: int, weighted: bool) -> int:
+        """Return the level that the formula names, or else the first that has more than one row."""
+        part, levels, rank = (
+            self._design.parsed.further[number],
+            self._levels[number],
+            self._ranks[number],
+        )
+        if len(part.written) == 1 and reference(part.written[0]) is not None:
+            labels = list(map(label, np.asarray(levels)))
+            return labels.index(reference_first(part.written[0], labels)[0])
+        rows = np.zeros(len(levels))
+        for keys, values in self.table.pieces:
+            least = np.maximum(values[0] ** 2 * (not weighted), 1.0)
+            rows += np.bincount(keys[self.table.factors[number].key], least, len(levels))
+            if rows[rank[0]] > 1.5:
+                break
+        return int(rank[np.argmax(rows[rank] > 1.5)])
+
+    def _white(self, summaries: Summaries, number: int) -> np.ndarray:
+        features, part = self._design.further[number], self._design.parsed.further[number]
+        if len(self._levels[number]) < 2:
+            raise ModelError(
+                f"{key_name(part.key)} has one level only, so {part.text} has no variance to "
+                "estimate. Drop it from the formula."
+            )
+        if len(self._levels[number]) >= summaries.n_rows:
+            raise ModelError(
+                f"{key_name(part.key)} has a level for each row, so {part.text} cannot be told "
+                "from the noise. Drop it from the formula."
+            )
+        if part.terms == ((),):
+            return np.ones((1, 1))
+        whole = summaries.moments()
+        columns = np.append(summaries.places(features, self._design.levels), whole.columns[-1])
+        names = tuple(feature.name for feature in features)
+        try:
+            basis = gather_evidence(
+                replace(whole, heterogeneous=names, common=(), columns=columns)
+            ).basis
+        except CollinearError as error:
+            raise ModelError(f"In {part.text}: {error}") from None
+        return basis.jacobian[: basis.q, : basis.q] * basis.y_scale
+
+    def net(self) -> Moments:
+        return self.table.net(self.moments, self.values[None]) if len(self.values) else self.moments
+
+    def _setting(self, part: Part) -> Setting:
+        evidence, table = part.evidence, self.table.take(part.units)
+        z = evidence.forms.rows[:, : evidence.forms.q]
+        gram, loadings = np.einsum("cam,cbm->abm", z, z), table.working(evidence.basis)
+        return Setting(table, self._blocks, loadings, evidence.weight, gram, part.outliers)
+
+    def _keep(self, point: Joint, part: Part) -> Joint:
+        self._start = point.start
+        self.values = point.user_effects(point.estimates) / part.evidence.basis.y_scale
+        return point
+
+    def solve(
+        self, part: Part, factor: np.ndarray, known: Known, start: Start | None = None
+    ) -> Joint:
+        """Estimate the effects at given variances."""
+        start, forms = start or self._start, part.evidence.without(part.outliers).forms
+        x = np.concatenate(
+            [factor.ravel(), *(root.ravel() for root in start.roots if root is not None)]
+        )
+        known = replace(known, root=None, pattern=None)
+        return self._keep(Joint(x, forms, part.membership, known, self._setting(part), start), part)
+
+    def fit(
+        self, part: Part, factor: np.ndarray, known: Known, tolerance: float | None = None
+    ) -> tuple[MixedFit, Joint]:
+        """Estimate the variances too, from the units' `factor` and the latest others."""
+        forms, setting = part.evidence.without(part.outliers).forms, self._setting(part)
+        fitted, point = fit_joint(
+            forms, part.membership, known, setting, factor, self._start, tolerance
+        )
+        return fitted, self._keep(point, part)
+
+    def begin(self, part: Part, known: Known) -> None:
+        """Find the first effects, for one subgroup. Set `matters` and `within_leverage`."""
+        factor, sigma2 = first_guess(part.evidence.forms, known)
+        wide = [
+            None if each.white is None else np.eye(len(each.white)) * _WIDE / np.sqrt(sigma2)
+            for each in self.table.factors
+        ]
+        random = [root is not None for root in wide]
+        if not any(random) or not all(random):
+            none = Start([None if root is None else 0 * root for root in wide])
+            point = self._without_spanned(part, factor, known, none)
+        if any(random):
+            point = self.solve(part, factor, known, Start(wide))
+            self._start = point.stepped()
+        self.matters = point.leverage[0].mean() + point.leverage[1] > _SLIGHT
+        if self.matters:
+            point = self.fit(part, factor, known, ROUGH)[1]
+        self.within_leverage = point.leverage[1]
+
+    def _without_spanned(self, part: Part, factor: np.ndarray, known: Known, start: Start) -> Joint:
+        """Solve for the absorbed effects, less the levels that add nothing to the model."""
+        design, q = self._design, part.evidence.forms.q
+        while True:
+            absorbed = [key_name(each.written) for each in design.parsed.further if not each.random]
+            if (
+                sum(
+                    self.table.split(self.table.free)[n].sum()
+                    for n, root in enumerate(start.roots)
+                    if root is None
+                )
+                >= part.evidence.forms.n_rows - q - part.evidence.forms.p
+            ):
+                raise ModelError(
+                    f"{' and '.join(absorbed)} has as many levels as there are rows, so no noise "
+                    "is left to estimate. Check that it is no id or measurement."
+                )
+            try:
+                point = self.solve(part, factor, known, start)
+                if not (spare := point.system.redundant).any():
+                    return point
+            except SpannedError as error:
+                columns, effects = error.args
+                if columns[0] >= q:
+                    raise _spanned(
+                        [(*part.evidence.terms, None)[j] for j in columns], absorbed
+                    ) from None
+                # A heterogeneous term keeps its mean, so the last level that makes it goes.
+                order = self.table.join(
+                    [r + first for r, first in zip(self._ranks, self.table.ends, strict=False)]
+                ).astype(int)
+                size, spare = np.abs(effects[0, order]), np.zeros(effects.shape[1], bool)
+                spare[order[np.flatnonzero(size > 1e-4 * size.max())[-1]]] = True
+            factors = [
+                each._replace(free=each.free & ~own[0])
+                for each, own in zip(self.table.factors, self.table.split(spare), strict=True)
+            ]
+            self.table = replace(self.table, factors=factors)
+
+    def _is_nested(self, key: int) -> bool:
+        for (keys, _), starts in zip(self.table.pieces, self.table.starts, strict=True):
+            if (keys[key] != keys[key, starts[:-1]].repeat(np.diff(starts))).any():
+                return False
+        return True
+
+    def record(self, point: Joint, y_scale: float, sigma2: float) -> tuple[LevelEffects, ...]:
+        found, variance = [], sigma2 / y_scale**2
+        for number, (factor, rank) in enumerate(zip(self.table.factors, self._ranks, strict=True)):
+            scale = point.system.scales[number] * np.sqrt(variance)
+            spread, errors = (
+                between(scale[:, :, None], each[number][:, :, rank]) * factor.free[rank]
+                for each in (point.level_spread, point.level_errors)
+            )
+            found.append(
+                LevelEffects(
+                    self._levels[number][rank],
+                    self.table.split(self.values)[number][:, rank],
+                    np.sqrt(np.maximum(np.einsum("aal->al", errors), 0.0)),
+                    spread,
+                    scale @ scale.T * (factor.white is not None),
+                    self._is_nested(factor.key),
+                )
+            )
+        return tuple(found)
+
+
+def _spanned(names: list[str | None], absorbed: list[str]) -> ModelError:
+    if None in names:
+        return ModelError(
+            f"The response is an exact function of {', '.join(absorbed)} and the other terms, so "
+            "there is no noise to estimate."
+        )
+    error = CollinearError(f"{names[0]!r} is a linear combination of {', '.join(absorbed)}.")
+    error.aliases = {str(name): dict.fromkeys(absorbed, 0.0) for name in names}
+    return error

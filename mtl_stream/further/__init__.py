@@ -1,0 +1,1 @@
+"""Effects of factors other than the unit, fitted together with the units' own."""

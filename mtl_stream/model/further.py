@@ -1,0 +1,93 @@
+"""What a fit says of the factors other than the unit, and how that meets other data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.columns.matching import find_units
+from mtl_stream.errors import DataError
+from mtl_stream.formula.absorbing import absorbed
+from mtl_stream.formula.design import Design
+from mtl_stream.formula.features import Feature, label
+from mtl_stream.formula.terms import Further, key_name, parse_formula
+from mtl_stream.further.table import Factor, Table
+from mtl_stream.summaries.absorbing import absorb_as
+from mtl_stream.summaries.moments import Moments
+from mtl_stream.summaries.summaries import Summaries
+
+
+@dataclass(frozen=True, eq=False)
+class LevelEffects:
+    """One of a formula's `further` parts, with r columns and n levels, in the user's terms."""
+
+    levels: pd.Index
+    values: np.ndarray  # (r, n)
+    errors: np.ndarray  # (r, n) their standard errors; 0 for a reference level
+    spread: np.ndarray  # (r, r, n) their covariance, were alpha and beta known
+    variance: np.ndarray  # (r, r) of a level that is not known; zero for an absorbed term
+    nested: bool  # each unit has one level
+
+
+def level_names(part: Further, levels: pd.Index) -> pd.Index:
+    """Name the coefficients of an absorbed term as if it had a column for each."""
+    pieces = [
+        [f"{node.name}[{label(value)}]" for value in np.asarray(levels.get_level_values(place))]
+        for place, node in enumerate(part.written)
+    ]
+    slope = "".join(f":{node.name}" for node in part.terms[0])
+    return pd.Index([":".join(each) + slope for each in zip(*pieces, strict=True)], str)
+
+
+def unseen_level(part: Further, level: object) -> DataError:
+    return DataError(
+        f"{key_name(part.written)} has the category {level!r}, which the model has not seen. Leave "
+        f"those rows out, or refit, or make it a random effect, as in (1 | {key_name(part.key)})."
+    )
+
+
+def table_of(
+    summaries: Summaries, design: Design, threads: int = 1
+) -> tuple[Table, list[pd.Index]]:
+    """Return the cells as `design` sees them, and the levels of each of its further parts."""
+    cells, c = summaries.grouped(threads).cells, summaries.mean.shape[1]
+    assert cells is not None
+    assert cells.pieces is not None
+    keys, identity = (
+        parse_formula(summaries.formula).keys(summaries.clustered),
+        np.eye(c + 2, c + 1),
+    )
+
+    def loadings(features: Sequence[Feature]) -> np.ndarray:
+        places = summaries.places(features, design.levels)
+        return identity[
+            [1 + j if j >= 0 else -bool(f.parts) for f, j in zip(features, places, strict=True)]
+        ]
+
+    places = [keys.index(part.key) for part in design.parsed.further]
+    factors = [
+        Factor(1 + place, loadings(features), np.ones(len(cells.levels[place]), bool), None)
+        for place, features in zip(places, design.further, strict=True)
+    ]
+    columns = np.vstack([loadings(design.features), identity[c]])
+    table = Table.of(cells.pieces, columns, factors, summaries.n_units, threads)
+    return table, [cells.levels[place] for place in places]
+
+
+def net_moments(
+    summaries: Summaries, design: Design, effects: Sequence[LevelEffects]
+) -> tuple[Moments, list[str]]:
+    """Return the moments less a fit's further effects, and the random factors with new levels."""
+    summaries = absorb_as(summaries, absorbed(design.parsed))
+    moments = summaries.moments(design)
+    if not effects:
+        return moments, []
+    (table, levels), values, new = table_of(summaries, design), [], []
+    for part, known, theirs in zip(design.parsed.further, effects, levels, strict=True):
+        if (unseen := (places := find_units(known.levels, theirs)) < 0).any():
+            if not part.random:
+                raise unseen_level(part, theirs[unseen].tolist()[0])
+            new.append(key_name(part.key))
+        values.append(known.values[:, places] * ~unseen)
+    return table.net(moments, table.join(values)[None]), new

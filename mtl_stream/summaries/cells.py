@@ -1,0 +1,187 @@
+"""The statistic of further factors: a few rows for each unit and level, which stand for all.
+
+A cell holds the rows of one unit that agree in every key. They are kept times the root of their
+weight, behind a first column of that root, and are folded into as few as give the same products.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mtl_stream.columns.uniting import unite
+from mtl_stream.formula.ranking import Orders
+from mtl_stream.io.indexes import decode_index, encode_index
+from mtl_stream.memory import require_memory
+from mtl_stream.summaries.cell_kernels import compare, fold, order_by
+
+_FIRST_FOLD = 1 << 20  # rows. Fewer are not worth sorting early
+# The rows of a slab are sorted at once. Small ones stay in the cache, and many cost calls.
+_SLABS, _SMALLEST_SLAB, _LARGEST_SLAB = 64, 1 << 17, 1 << 21
+
+
+class Piece(NamedTuple):
+    keys: np.ndarray  # (1 + K, n) int32: the place of the unit, and of the level of each key
+    values: np.ndarray  # (1 + c, n)
+
+    @property
+    def n_rows(self) -> int:
+        return self.keys.shape[1]
+
+    def take(self, rows: slice | np.ndarray) -> "Piece":
+        if isinstance(rows, slice):
+            return Piece(self.keys[:, rows], self.values[:, rows])
+        return Piece(self.keys.take(rows, 1, mode="clip"), self.values.take(rows, 1, mode="clip"))
+
+    def renumbered(self, places: Sequence[np.ndarray]) -> "Piece":
+        keys = np.empty_like(self.keys)
+        for new, old, place in zip(keys, self.keys, places, strict=True):
+            place.take(old, out=new, mode="clip")
+        return Piece(keys, self.values)
+
+    def by_slab(self, slab_of: np.ndarray) -> Iterator[tuple[int, slice | np.ndarray]]:
+        """Yield each slab that has some of the rows, with those."""
+        slabs = slab_of.take(self.keys[0], mode="clip")
+        first, start = int(slabs.min()), 0
+        if (slabs[1:] >= slabs[:-1]).all():
+            order, ends = None, slabs.searchsorted(np.arange(first, slabs[-1] + 1), "right")
+        else:
+            order, ends = order_by(slabs, np.arange(len(slabs), dtype=np.int32))
+        for slab, stop in enumerate(ends.tolist(), first):
+            if stop > start:
+                yield slab, slice(start, stop) if order is None else order[start:stop]
+            start = stop
+
+
+def slabs(rows: np.ndarray) -> np.ndarray:
+    """Return (M,) the slab of each unit, given how many `rows` each has."""
+    size = np.clip(rows.sum() // _SLABS, _SMALLEST_SLAB, _LARGEST_SLAB)
+    return np.unique((rows.cumsum() - rows) // size, return_inverse=True)[1].astype(np.int32)
+
+
+def folded(parts: Sequence[Piece], pivots: np.ndarray) -> Piece:
+    """Return the rows of `parts` in order of unit and keys, with each cell folded."""
+    keys = np.concatenate([part.keys for part in parts], axis=1)
+    values = np.concatenate([part.values for part in parts], axis=1)
+    piece, (is_sorted, ties) = Piece(keys, values), compare(keys)
+    if not is_sorted:
+        order = np.arange(piece.n_rows, dtype=np.int32)
+        for numbers in keys[::-1]:
+            order = order_by(numbers, order)[0]
+        piece = piece.take(order)
+    if not ties or (kept := fold(*piece, pivots)) == piece.n_rows:
+        return piece
+    return Piece(piece.keys[:, :kept].copy(), piece.values[:, :kept].copy())
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    levels: tuple[pd.Index, ...]  # of each key
+    orders: tuple[Orders, ...]  # that the data declare for each key
+    pivots: np.ndarray  # the columns whose products with all others are kept
+    pieces: Sequence[Piece] | None  # None once they have outgrown the memory allowed for them
+    n_rows: int  # in the pieces
+    due: int = _FIRST_FOLD  # the number of rows at which to fold them again
+    is_grouped: bool = False  # each unit's rows lie together in one piece, in order
+
+    def bytes_for(self, n_columns: int) -> int:
+        return self.n_rows * (4 * (1 + len(self.levels)) + 8 * (1 + n_columns))
+
+    def grouped(self, n_units: int, threads: int = 1) -> "Cells":
+        if self.is_grouped or not self.pieces:
+            return self
+        require_room(self.bytes_for(len(self.pieces[0].values) - 1), self.n_rows)
+        # Equal shares of the units will do, and need no count of their rows.
+        slab_of = slabs(np.full(n_units, self.n_rows / n_units))
+        found: dict[int, list[tuple[Piece, Any]]] = {}
+        with ThreadPoolExecutor(threads) as pool:
+            shares = pool.map(lambda piece: list(piece.by_slab(slab_of)), self.pieces)
+            for piece, own in zip(self.pieces, shares, strict=True):
+                for slab, rows in own:
+                    found.setdefault(slab, []).append((piece, rows))
+            pieces = list(
+                pool.map(
+                    lambda slab: folded(
+                        [each.take(rows) for each, rows in found[slab]], self.pivots
+                    ),
+                    sorted(found),
+                )
+            )
+        n_rows = sum(piece.n_rows for piece in pieces)
+        # Where cells are nearly as many as rows, folding often would only cost time.
+        due = max(_FIRST_FOLD, n_rows * (2 if 3 * n_rows < 2 * self.n_rows else 8))
+        return replace(self, pieces=pieces, n_rows=n_rows, due=due, is_grouped=True)
+
+    def within(self, n_units: int, n_columns: int, most_bytes: float) -> "Cells":
+        """Fold the cells if that is due, and give their rows up if they take over `most_bytes`."""
+        if self.bytes_for(n_columns) > most_bytes:
+            return replace(self, pieces=None)
+        return self.grouped(n_units) if self.n_rows > self.due else self
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        variables: dict[str, Any] = {"cell_pivots": ("pivot", self.pivots)}
+        if self.pieces:
+            keys, values = (np.concatenate(each, axis=1) for each in zip(*self.pieces, strict=True))
+            variables["cell_keys"] = ("key", "cell"), keys
+            variables["cell_values"] = ("cell_column", "cell"), values
+        coords: dict[str, Any] = {}
+        for place, levels in enumerate(self.levels):
+            coords |= encode_index(levels, f"level{place}")
+        return variables, coords, {"cell_orders": [sorted(map(list, o)) for o in self.orders]}
+
+    @classmethod
+    def from_contents(cls, dataset: Any) -> "Cells":
+        orders = tuple(frozenset(map(tuple, each)) for each in dataset.attrs["cell_orders"])
+        levels = tuple(decode_index(dataset, f"level{place}") for place in range(len(orders)))
+        pivots = dataset["cell_pivots"].data
+        if "cell_keys" not in dataset:
+            return cls(levels, orders, pivots, None, 0)
+        piece = Piece(dataset["cell_keys"].data, dataset["cell_values"].data)
+        return cls(
+            levels, orders, pivots, [piece], piece.n_rows, max(_FIRST_FOLD, 2 * piece.n_rows)
+        )
+
+
+def require_room(needed: float, n_cells: int) -> None:
+    require_memory(
+        needed,
+        f"Keeping the {n_cells:,} or more pairs of a unit and a level",
+        "Call fit without cache=, which then keeps them on disk, or use a coarser factor.",
+    )
+
+
+def add_cells(
+    parts: Sequence[Cells],
+    units: Sequence[np.ndarray],
+    columns: Sequence[np.ndarray],
+    n_columns: int,
+    pivots: np.ndarray,
+) -> Cells:
+    """Return the cells of all `parts`, given the places of their `units` and `columns` in all."""
+    united = [unite(list(each)) for each in zip(*(part.levels for part in parts), strict=True)]
+    orders = zip(*(part.orders for part in parts), strict=True)
+    whole = Cells(
+        tuple(levels for levels, _ in united),
+        tuple(frozenset().union(*each) for each in orders),
+        pivots,
+        None,
+        sum(part.n_rows for part in parts),
+        sum(part.due for part in parts),
+    )
+    if any(part.pieces is None for part in parts):
+        return whole
+    pieces = []
+    for number, (part, own) in enumerate(zip(parts, columns, strict=True)):
+        places = [units[number], *(each[number] for _, each in united)]
+        places = [each.astype(np.int32) for each in places]
+        for piece in part.pieces or ():
+            keys, values = piece.renumbered(places)
+            if not np.array_equal(own, np.arange(n_columns)):
+                values = np.zeros((1 + n_columns, piece.n_rows))
+                for place, column in zip([0, *(1 + own)], piece.values, strict=True):
+                    values[place] += column
+            pieces.append(Piece(keys, values))
+    return replace(whole, pieces=pieces)
