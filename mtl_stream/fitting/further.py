@@ -189,7 +189,9 @@ class FurtherSupplier(SummarySupplier):
         price = point.price(evidence.basis.y_scale)
         if trusted is not evidence:  # see `fit_units`
             part = self._part(trusted, members.membership, members.outliers)
-            point = self.levels.solve(part, mixed.factor, replace(known, sigma2=mixed.sigma2))
+            point = self.levels.solve(
+                part, mixed.factor, replace(known, sigma2=mixed.sigma2), point.start, None
+            )
             mixed = replace(mixed, gls=point.gls)
         finish = partial(self._finish, part, point)
         return Fitted(mixed, self._take_effects(), errors.covariance(point), loglik, finish, price)

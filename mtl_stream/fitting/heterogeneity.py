@@ -1,13 +1,6 @@
 """Which features are heterogeneous, from summaries alone."""
 
-from collections.abc import Sequence
-from mtl_stream.fitting.driver import fit_model
-from mtl_stream.fitting.further import supplier_of
-from mtl_stream.fitting.options import FitOptions
-from mtl_stream.model.further import LevelEffects, net_moments
-from mtl_stream.stages import Stages
-from mtl_stream.streaming.plan import local_threads
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -16,14 +9,19 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError
+from mtl_stream.fitting.driver import fit_model
+from mtl_stream.fitting.further import supplier_of
 from mtl_stream.fitting.inspection import Inspection
-from mtl_stream.fitting.options import check_size
+from mtl_stream.fitting.options import FitOptions, check_size
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
 from mtl_stream.formula.terms import Term
 from mtl_stream.mixed.basis import CollinearError
 from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.varying import eliminate
+from mtl_stream.model.further import LevelEffects, net_moments
+from mtl_stream.stages import Stages
+from mtl_stream.streaming.plan import local_threads
 from mtl_stream.summaries.moments import Moments, pair_places
 from mtl_stream.summaries.summaries import Summaries
 
@@ -44,7 +42,9 @@ def judge_terms(
 
     def respelt(inside: list[Term]) -> str:
         parsed, outside = given.parsed, [term for term in terms if term not in inside]
-        return spell(parsed.response.text, outside, inside, parsed.units, parsed.offsets, parsed.further)
+        return spell(
+            parsed.response.text, outside, inside, parsed.units, parsed.offsets, parsed.further
+        )
 
     design = summaries.design(respelt(terms))
     further: Sequence[LevelEffects] = ()

@@ -27,7 +27,9 @@ from mtl_stream.summaries.summaries import Summaries
 _WIDE = 3.0
 # Effects that take less of the residual variance than this are as good as known after one solve.
 _SLIGHT = 0.005
-ROUGH = 0.1  # the tolerance, in the deviance, of a fit that only the search uses
+# Tolerances in the deviance: of a fit that only the search uses, and of the last one.
+ROUGH, _EXACT = 0.1, 1e-3
+_FIRST = 100.0  # of the first solve, whose variances are only guesses
 
 
 class Part(NamedTuple):
@@ -128,33 +130,41 @@ class Levels:
     def net(self) -> Moments:
         return self.table.net(self.moments, self.values[None]) if len(self.values) else self.moments
 
-    def _setting(self, part: Part) -> Setting:
+    def _setting(self, part: Part, tolerance: float | None) -> Setting:
         evidence, table = part.evidence, self.table.take(part.units)
         z = evidence.forms.rows[:, : evidence.forms.q]
         gram, loadings = np.einsum("cam,cbm->abm", z, z), table.working(evidence.basis)
-        return Setting(table, self._blocks, loadings, evidence.weight, gram, part.outliers)
+        return Setting(
+            table,
+            self._blocks,
+            loadings,
+            evidence.weight,
+            gram,
+            part.outliers,
+            (tolerance or _EXACT) / 100,
+        )
 
     def _keep(self, point: Joint, part: Part) -> Joint:
-        self._start = point.start
+        self._start = point.restart()
         self.values = point.user_effects(point.estimates) / part.evidence.basis.y_scale
         return point
 
     def solve(
-        self, part: Part, factor: np.ndarray, known: Known, start: Start | None = None
+        self, part: Part, factor: np.ndarray, known: Known, start: Start, tolerance: float | None
     ) -> Joint:
         """Estimate the effects at given variances."""
-        start, forms = start or self._start, part.evidence.without(part.outliers).forms
-        x = np.concatenate(
-            [factor.ravel(), *(root.ravel() for root in start.roots if root is not None)]
+        forms, setting = part.evidence.without(part.outliers).forms, self._setting(part, tolerance)
+        x, known = (
+            np.concatenate([factor.ravel(), *start.values]),
+            replace(known, root=None, pattern=None),
         )
-        known = replace(known, root=None, pattern=None)
-        return self._keep(Joint(x, forms, part.membership, known, self._setting(part), start), part)
+        return self._keep(Joint(x, forms, part.membership, known, setting, start), part)
 
     def fit(
         self, part: Part, factor: np.ndarray, known: Known, tolerance: float | None = None
     ) -> tuple[MixedFit, Joint]:
         """Estimate the variances too, from the units' `factor` and the latest others."""
-        forms, setting = part.evidence.without(part.outliers).forms, self._setting(part)
+        forms, setting = part.evidence.without(part.outliers).forms, self._setting(part, tolerance)
         fitted, point = fit_joint(
             forms, part.membership, known, setting, factor, self._start, tolerance
         )
@@ -172,8 +182,7 @@ class Levels:
             none = Start([None if root is None else 0 * root for root in wide])
             point = self._without_spanned(part, factor, known, none)
         if any(random):
-            point = self.solve(part, factor, known, Start(wide))
-            self._start = point.stepped()
+            point = self.solve(part, factor, known, Start(wide), _FIRST)
         self.matters = point.leverage[0].mean() + point.leverage[1] > _SLIGHT
         if self.matters:
             point = self.fit(part, factor, known, ROUGH)[1]
@@ -197,7 +206,7 @@ class Levels:
                     "is left to estimate. Check that it is no id or measurement."
                 )
             try:
-                point = self.solve(part, factor, known, start)
+                point = self.solve(part, factor, known, start, _FIRST)
                 if not (spare := point.system.redundant).any():
                     return point
             except SpannedError as error:
@@ -232,13 +241,14 @@ class Levels:
                 between(scale[:, :, None], each[number][:, :, rank]) * factor.free[rank]
                 for each in (point.level_spread, point.level_errors)
             )
+            root = 0 * scale if factor.white is None else factor.white @ point.roots[number]
             found.append(
                 LevelEffects(
                     self._levels[number][rank],
                     self.table.split(self.values)[number][:, rank],
                     np.sqrt(np.maximum(np.einsum("aal->al", errors), 0.0)),
                     spread,
-                    scale @ scale.T * (factor.white is not None),
+                    variance * root @ root.T,
                     self._is_nested(factor.key),
                 )
             )

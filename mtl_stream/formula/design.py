@@ -104,9 +104,7 @@ class Design:
     def correlated(self) -> np.ndarray:
         """(q, q) whether the random effects of two heterogeneous columns may be correlated."""
         bar = {frozenset(t): n for n, terms in enumerate(self.parsed.blocks) for t in terms}
-        bars = np.array(
-            [bar[frozenset(f.term)] for f in self.features[: len(self.heterogeneous)]]
-        )
+        bars = np.array([bar[frozenset(f.term)] for f in self.features[: len(self.heterogeneous)]])
         return bars[:, None] == bars
 
     @property

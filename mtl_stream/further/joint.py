@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from mtl_stream.further.system import PRECISION, Setting, System, between, inverted, outer
+from mtl_stream.further.system import Setting, System, between, inverted, outer
 from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.forms import Forms, Weighted
 from mtl_stream.mixed.gls import Membership, dense
@@ -18,6 +18,9 @@ from mtl_stream.mixed.reml import Known, MixedFit, Point, descend
 ALIASED = 1e-8  # the share of a column that absorbed effects leave, if they span it
 _TOLERANCE = 1e-9  # in the deviance, where the blocks are exact
 _MOST_LEVERAGE = 0.9
+# The least deviation of a random factor, over sigma. At zero, v would not show the gradient.
+_FLOOR = 1e-5
+_OFF_THE_SADDLE = 0.1  # standard errors of a variance of zero
 
 
 class SpannedError(ArithmeticError):
@@ -27,11 +30,20 @@ class SpannedError(ArithmeticError):
     """
 
 
+def _with_floor(root: np.ndarray) -> np.ndarray:
+    vectors, values, _ = np.linalg.svd(root)
+    return vectors * np.hypot(values, _FLOOR) @ vectors.T
+
+
 class Start(NamedTuple):
     """What one fit hands to the next."""
 
     roots: Sequence[np.ndarray | None]  # F of each random factor
     effects: np.ndarray | None = None  # the solutions, as a guess at the next
+
+    @property
+    def values(self) -> list[np.ndarray]:
+        return [root.ravel() for root in self.roots if root is not None]
 
 
 class Joint(Point):
@@ -56,6 +68,9 @@ class Joint(Point):
             None if root is None else part.reshape(root.shape)
             for root, part in zip(start.roots, parts, strict=True)
         ]
+        self._floored: list[Any] = [
+            None if root is None else _with_floor(root) for root in self.roots
+        ]
         self.shares = np.ascontiguousarray(dense(membership), np.float64)
         self.n_fixed = sum(
             int(each.free.sum()) * len(each.loadings) * (each.white is None)
@@ -63,25 +78,26 @@ class Joint(Point):
         )
         forms = replace(forms, n_rows=forms.n_rows - self.n_fixed)
         super().__init__(own, forms, membership, known, np.empty_like(forms.rows))
-        self.cancelled += 1e14 * 10 * PRECISION * (not setting.blocks.exact)
+        self.cancelled += 1e15 * setting.precision * (not setting.blocks.exact)
         self.gradient = np.concatenate([self.gradient, *map(np.ravel, self._root_gradients())])
 
     @property
     def start(self) -> Start:
         return Start(self.roots, self.solved.effects)
 
-    def stepped(self) -> Start:
-        """Return the start after one EM step for each random factor's variance."""
+    def restart(self) -> Start:
+        """Return the start of another fit: one EM step on, and off any saddle at zero."""
         roots, estimates = list(self.roots), self.table.split(self.estimates)
         for number, root in self._random():
-            v, errors = estimates[number], self.level_spread[number]
-            second = (v @ v.T / self.sigma2 + errors.sum(axis=2)) / v.shape[1]
-            roots[number] = square_root(root @ second @ root.T)
+            v, spread = estimates[number], self.level_spread[number]
+            second = root @ (v @ v.T / self.sigma2 + spread.sum(axis=2)) @ root.T / v.shape[1]
+            chance = np.linalg.inv(self._level_precision(number)) / np.sqrt(v.shape[1])
+            roots[number] = square_root(second + _OFF_THE_SADDLE * chance)
         return Start(roots)
 
     def _given_the_rest(self, weighted: Weighted) -> Weighted:
         shares, (q, k, n_units), working = self.shares, weighted.units.shape, self._setting.loadings
-        self.system = system = System(self._setting, self.factor, self.roots)
+        self.system = system = System(self._setting, self.factor, self._floored)
         sums = (shares @ weighted.units.reshape(q * k, n_units).T).reshape(-1, q, k)
         own, across, n = (
             block_diag(*sums[:, :, :q]),
@@ -177,7 +193,7 @@ class Joint(Point):
         ]
 
     def _random(self) -> list[tuple[int, np.ndarray]]:
-        return [(number, root) for number, root in enumerate(self.roots) if root is not None]
+        return [(number, root) for number, root in enumerate(self._floored) if root is not None]
 
     def _root_gradients(self) -> list[np.ndarray]:
         errors = self.level_errors if self.known.restricted else self.level_spread
@@ -187,25 +203,29 @@ class Joint(Point):
             short = (np.eye(len(v))[:, :, None] - errors[number]).sum(
                 axis=2
             ) - v @ v.T / self.sigma2
-            found.append(2 * np.linalg.pinv(root.T) @ short)
+            inverse = np.linalg.inv(root)
+            found.append(2 * inverse @ short @ inverse @ self.roots[number])
         return found
+
+    def _level_precision(self, number: int) -> np.ndarray:
+        """Return (r, r) the precision of the mean level's own estimate, about zero."""
+        spread, inverse = self.level_spread[number], np.linalg.inv(self._floored[number])
+        # Rounding can leave nothing of a reliability that is next to zero.
+        values, vectors = np.linalg.eigh(np.eye(len(spread)) - spread.mean(axis=2))
+        return inverse @ (vectors * np.maximum(values, 1e-15)) @ vectors.T @ inverse
 
     def metric(self) -> np.ndarray:
         metrics = [super().metric()]
-        for number, root in self._random():
-            spread, inverse = self.level_spread[number], np.linalg.pinv(root)
-            precision = inverse.T @ (np.eye(len(root)) - spread.mean(axis=2)) @ inverse
-            # Rounding hides it where F is tiny. A whitened column has a row's worth at most levels.
-            precision = square_root(precision @ precision) + 1e-6 * np.eye(len(root)) / (
-                1 + np.sum(root**2)
-            )
-            metrics.append(factor_metric(root, precision, spread.shape[2]))
+        for number, root in enumerate(self.roots):
+            if root is not None:
+                n_levels = self.level_spread[number].shape[2]
+                metrics.append(factor_metric(root, self._level_precision(number), n_levels))
         return block_diag(*(each for each in metrics if each.size))
 
     def way_out(self) -> np.ndarray | None:
         if (own := super().way_out()) is None:
             return None
-        return np.concatenate([own, *(root.ravel() for _, root in self._random())])
+        return np.concatenate([own, *self.start.values])
 
     @cached_property
     def leverage(self) -> tuple[np.ndarray, float]:
@@ -280,9 +300,8 @@ def fit_joint(
         latest[0] = point.start
         return point
 
-    floor = _TOLERANCE if setting.blocks.exact else 100 * PRECISION
-    roots = [root.ravel() for root in start.roots if root is not None]
+    floor = _TOLERANCE if setting.blocks.exact else 100 * setting.precision
     fitted, point = descend(
-        evaluate, forms, len(dense(membership)), known, factor, tolerance, floor, roots
+        evaluate, forms, len(dense(membership)), known, factor, tolerance, floor, start.values
     )
     return replace(fitted, converged=fitted.converged and point.solved.converged), point

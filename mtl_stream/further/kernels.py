@@ -145,66 +145,78 @@ def visit_blocks(
     group, line, across = layout
     q, r, (firsts, most) = len(z_loadings), len(key), _tiles(starts)
     z, w = np.empty((q, most)), np.empty((r, most))
-    room = min(most * r, len(group))
-    slot, met = np.full(len(group), -1, np.int32), np.empty(room, np.int64)
+    room, reads = min(most * r, len(group)), len(spread) > 0
+    slot, met = np.full(len(group), -1, np.int32), np.empty(room + 1, np.uint32)
+    effects, slots = np.empty(most * r, np.uint32), np.empty(most * r, np.uint32)
     b, pulled = np.empty((q, room)), np.empty(room)
     for tile in range(len(firsts) - 1):
         start = starts[firsts[tile]]
-        _mix_all(values, start, starts[firsts[tile + 1]] - start, z_loadings, z)
-        _mix_all(values, start, starts[firsts[tile + 1]] - start, w_loadings, w)
+        size = starts[firsts[tile + 1]] - start
+        _mix_all(values, start, size, z_loadings, z)
+        _mix_all(values, start, size, w_loadings, w)
+        for j in range(r):
+            codes = keys[key[j], start : start + size]
+            for row in range(size):
+                effects[row * r + j] = first[j] + codes[row]
         for unit in range(firsts[tile], firsts[tile + 1]):
             i = place[keys[0, starts[unit]]]
             if i < 0:
                 continue
-            n, own = 0, weight[i]
-            for row in range(_at(starts[unit]), _at(starts[unit + 1])):
-                t = _at(row - _at(start))
-                for j in range(r):
-                    effect, value = _at(first[j] + keys[_at(key[j]), row]), own * w[j, t]
-                    if slot[effect] < 0:
-                        slot[effect], met[n] = n, effect
-                        for a in range(q):
-                            b[a, n] = value * z[a, t]
-                        n += 1
-                    else:
-                        for a in range(q):
-                            b[a, _at(slot[effect])] += value * z[a, t]
-                    if len(spread):
-                        continue
-                    blocks[_at(line[effect] + across[effect])] += 0.5 * value * w[j, t]
-                    for k in range(j):
-                        other = _at(first[k] + keys[key[k], row])
-                        if group[other] == group[effect]:
-                            blocks[_at(line[effect] + across[other])] += value * w[k, t]
+            low, high, own = starts[unit] - start, starts[unit + 1] - start, weight[i]
+            n = 0
+            for entry in range(_at(low * r), _at(high * r)):  # without a branch to mispredict
+                effect = effects[entry]
+                new = slot[effect] < 0
+                slots[entry] = slot[effect] = n if new else slot[effect]
+                met[_at(n)] = effect
+                n += new
+            for a in range(q):
+                for e in range(n):
+                    b[a, e] = 0.0
+                for j in range(_at(r)):
+                    for row in range(_at(low), _at(high)):
+                        b[a, slots[row * _at(r) + j]] += own * w[j, row] * z[a, row]
+            for j in range(_at(0 if reads else r)):
+                for k in range(j + _at(1)):
+                    times = own / 2 if k == j else own
+                    for row in range(_at(low), _at(high)):
+                        effect, other = effects[row * _at(r) + j], effects[row * _at(r) + k]
+                        if k == j or group[other] == group[effect]:
+                            blocks[_at(line[effect] + across[other])] += (
+                                times * w[j, row] * w[k, row]
+                            )
             for a in range(q):
                 for e in range(n):
                     pulled[e] = 0.0
-                for c in range(q if not len(spread) else 0):
+                for c in range(0 if reads else q):
                     for e in range(n):
                         pulled[e] += gain[a, c, i] * b[c, e]
-                begin = 0
                 for e in range(n):
-                    effect = _at(met[e])
-                    if group[effect] != group[_at(met[begin])]:
+                    diagonal = _at(line[met[e]] + across[met[e]])
+                    if reads:
+                        pulled[e] = 0.5 * blocks[diagonal] * b[a, e]
+                    else:
+                        blocks[diagonal] -= 0.5 * pulled[e] * b[a, e]
+                begin = 0
+                for e in range(1, n if len(blocks) > len(group) else 0):
+                    if group[met[e]] != group[met[e - 1]]:
                         begin = e
-                    here = line[effect]
-                    if len(spread):
-                        total = 0.5 * blocks[_at(here + across[effect])] * b[a, e]
+                    here, total = line[met[e]], pulled[e]
+                    if reads:
                         for d in range(_at(begin), _at(e)):
-                            total += blocks[_at(here + across[_at(met[d])])] * b[a, d]
+                            total += blocks[_at(here + across[met[d]])] * b[a, d]
                         pulled[e] = total
                     else:
-                        blocks[_at(here + across[effect])] -= 0.5 * pulled[e] * b[a, e]
                         for d in range(_at(begin), _at(e)):
-                            blocks[_at(here + across[_at(met[d])])] -= pulled[e] * b[a, d]
-                for c in range(q if len(spread) else 0):
+                            blocks[_at(here + across[met[d]])] -= total * b[a, d]
+                for c in range(q if reads else 0):
                     total = 0.0
                     for e in range(n):
                         total += pulled[e] * b[c, e]
                     spread[a, c, i] += total
                     spread[c, a, i] += total
             for e in range(n):
-                slot[_at(met[e])] = -1
+                slot[met[e]] = -1
 
 
 @kernel

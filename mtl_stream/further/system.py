@@ -19,7 +19,6 @@ from mtl_stream.further.blocks import Blocks
 from mtl_stream.further.table import Table
 
 _MOST_STEPS = 2000
-PRECISION = 1e-5  # of a solution, in the deviance
 _RELATIVE, _ROUNDING = 1e-6, 1e-15  # of what the effects leave of a column, and of the column
 _NONE2, _NONE3 = np.empty((0, 0)), np.empty((0, 0, 0))
 
@@ -34,6 +33,7 @@ class Setting:
     weight: np.ndarray  # (M,)
     gram: np.ndarray  # (q, q, M) w Z'Z
     outliers: np.ndarray  # (M,) their theta is free
+    precision: float  # of a solution, in the deviance
 
 
 class Solved(NamedTuple):
@@ -65,6 +65,7 @@ class System:
         self, setting: Setting, factor: np.ndarray, roots: Sequence[np.ndarray | None]
     ) -> None:
         table, blocks, gram, q = setting.table, setting.blocks, setting.gram, len(factor)
+        self._precision = setting.precision
         self.table, self._blocks, identity = table, blocks, np.eye(q)[:, :, None]
         inner = inverted(identity + between(factor.T[:, :, None], gram))
         self.gain = np.ascontiguousarray(between(factor[:, :, None], inner))  # K
@@ -148,7 +149,7 @@ class System:
             aim = self._precondition(residual)
             energy = np.einsum("rl,rl->r", aim, residual)
             left = np.abs(squares - np.einsum("rl,rl->r", effects, right + residual))
-            enough = np.minimum(PRECISION * left[-1] / n_rows, _RELATIVE * left)
+            enough = np.minimum(self._precision * left[-1] / n_rows, _RELATIVE * left)
             # The first step is always taken: where the blocks are all of S, it is the only one.
             active = np.flatnonzero(energy > (enough + _ROUNDING * squares) * (step > 0))
             if not len(active):

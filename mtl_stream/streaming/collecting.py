@@ -22,7 +22,7 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.memory import free_memory
 from mtl_stream.streaming.passes import Pass
 from mtl_stream.streaming.rows import Request, RowReader, Rows
-from mtl_stream.summaries.cells import Cells, Piece, folded, require_room, slabs
+from mtl_stream.summaries.cells import Cells, Piece, folded, joined, require_room, slabs
 from mtl_stream.summaries.summaries import Summaries, check_levels
 
 _CELL_BYTES = 500e6
@@ -139,7 +139,7 @@ class _Spilled(Sequence[Piece]):
         return parts
 
     def fold(self, slab: int, pivots: np.ndarray) -> int:
-        piece = folded(self._parts(slab), pivots)
+        piece = folded([(part, slice(None)) for part in self._parts(slab)], pivots)
         self._sizes[slab], self._ends[slab] = [], self._starts[slab]
         self.append(slab, piece)
         return piece.n_rows
@@ -169,7 +169,7 @@ def spill(rows: Pass, request: Request, summaries: Summaries) -> Cells:
             keys = [find(key) for find, key in zip(local.finders, ids, strict=True)]
             columns = [*map(each.factors.column, features[:-1]), each.net_response()]
             piece = _piece(keys, columns, each.weights)
-            found += [(slab, piece.take(own)) for slab, own in piece.by_slab(slab_of)]
+            found += [(slab, joined([share])) for slab, share in piece.by_slab(slab_of)]
         return found
 
     for found in rows.in_order(split):

@@ -23,9 +23,18 @@ def order_by(numbers: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 @kernel
-def compare(keys: np.ndarray) -> tuple[bool, bool]:
-    """Tell whether the columns of `keys` (1 + K, n) are sorted, and whether two neighbours tie."""
-    ties = False
+def gather(source: np.ndarray, rows: np.ndarray, target: np.ndarray, start: int) -> None:
+    """Copy `source[:, rows]` into `target` from column `start`. NumPy's `take` is slower at it."""
+    for j in range(len(source)):
+        values, out = source[j], target[j, start:]
+        for row in range(len(rows)):
+            out[row] = values[np.uint32(rows[row])]
+
+
+@kernel
+def compare(keys: np.ndarray) -> tuple[bool, int]:
+    """Tell whether the columns of `keys` (1 + K, n) are sorted, and if so how many repeat one."""
+    ties = 0
     for row in range(1, keys.shape[1]):
         step = 0
         for key in range(len(keys)):
@@ -33,8 +42,8 @@ def compare(keys: np.ndarray) -> tuple[bool, bool]:
             if step:
                 break
         if step < 0:
-            return False, True
-        ties |= step == 0
+            return False, 0
+        ties += step == 0
     return True, ties
 
 

@@ -4,10 +4,12 @@ A cell holds the rows of one unit that agree in every key. They are kept times t
 weight, behind a first column of that root, and are folded into as few as give the same products.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,9 +18,10 @@ from mtl_stream.columns.uniting import unite
 from mtl_stream.formula.ranking import Orders
 from mtl_stream.io.indexes import decode_index, encode_index
 from mtl_stream.memory import require_memory
-from mtl_stream.summaries.cell_kernels import compare, fold, order_by
+from mtl_stream.summaries.cell_kernels import compare, fold, gather, order_by
 
 _FIRST_FOLD = 1 << 20  # rows. Fewer are not worth sorting early
+_WORTH_FOLDING = 0.1  # the share of rows that repeat a cell. Fewer are left as they are
 # The rows of a slab are sorted at once. Small ones stay in the cache, and many cost calls.
 _SLABS, _SMALLEST_SLAB, _LARGEST_SLAB = 64, 1 << 17, 1 << 21
 
@@ -31,18 +34,13 @@ class Piece(NamedTuple):
     def n_rows(self) -> int:
         return self.keys.shape[1]
 
-    def take(self, rows: slice | np.ndarray) -> "Piece":
-        if isinstance(rows, slice):
-            return Piece(self.keys[:, rows], self.values[:, rows])
-        return Piece(self.keys.take(rows, 1, mode="clip"), self.values.take(rows, 1, mode="clip"))
-
     def renumbered(self, places: Sequence[np.ndarray]) -> "Piece":
         keys = np.empty_like(self.keys)
         for new, old, place in zip(keys, self.keys, places, strict=True):
             place.take(old, out=new, mode="clip")
         return Piece(keys, self.values)
 
-    def by_slab(self, slab_of: np.ndarray) -> Iterator[tuple[int, slice | np.ndarray]]:
+    def by_slab(self, slab_of: np.ndarray) -> Iterator[tuple[int, "Share"]]:
         """Yield each slab that has some of the rows, with those."""
         slabs = slab_of.take(self.keys[0], mode="clip")
         first, start = int(slabs.min()), 0
@@ -52,8 +50,26 @@ class Piece(NamedTuple):
             order, ends = order_by(slabs, np.arange(len(slabs), dtype=np.int32))
         for slab, stop in enumerate(ends.tolist(), first):
             if stop > start:
-                yield slab, slice(start, stop) if order is None else order[start:stop]
+                yield slab, (self, slice(start, stop) if order is None else order[start:stop])
             start = stop
+
+
+Share: TypeAlias = tuple[Piece, slice | np.ndarray]  # some rows of a piece
+
+
+def joined(shares: Sequence[Share]) -> Piece:
+    """Return a copy of these rows."""
+    sizes = [
+        len(piece.keys[0, rows] if isinstance(rows, slice) else rows) for piece, rows in shares
+    ]
+    whole = Piece(*(np.empty((len(each), sum(sizes)), each.dtype) for each in shares[0][0]))
+    for (piece, rows), start, size in zip(shares, accumulate([0, *sizes]), sizes, strict=False):
+        for source, target in zip(piece, whole, strict=True):
+            if isinstance(rows, slice):
+                target[:, start : start + size] = source[:, rows]
+            else:
+                gather(source, rows, target, start)
+    return whole
 
 
 def slabs(rows: np.ndarray) -> np.ndarray:
@@ -62,19 +78,19 @@ def slabs(rows: np.ndarray) -> np.ndarray:
     return np.unique((rows.cumsum() - rows) // size, return_inverse=True)[1].astype(np.int32)
 
 
-def folded(parts: Sequence[Piece], pivots: np.ndarray) -> Piece:
-    """Return the rows of `parts` in order of unit and keys, with each cell folded."""
-    keys = np.concatenate([part.keys for part in parts], axis=1)
-    values = np.concatenate([part.values for part in parts], axis=1)
-    piece, (is_sorted, ties) = Piece(keys, values), compare(keys)
+def folded(shares: Sequence[Share], pivots: np.ndarray) -> Piece:
+    """Return these rows in order of unit and keys, with each cell folded."""
+    piece = joined(shares)
+    is_sorted, ties = compare(piece.keys)
     if not is_sorted:
         order = np.arange(piece.n_rows, dtype=np.int32)
-        for numbers in keys[::-1]:
+        for numbers in piece.keys[::-1]:
             order = order_by(numbers, order)[0]
-        piece = piece.take(order)
-    if not ties or (kept := fold(*piece, pivots)) == piece.n_rows:
+        piece = joined([(piece, order)])
+        ties = compare(piece.keys)[1]
+    if ties < _WORTH_FOLDING * piece.n_rows:
         return piece
-    return Piece(piece.keys[:, :kept].copy(), piece.values[:, :kept].copy())
+    return joined([(piece, slice(fold(*piece, pivots)))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,23 +112,15 @@ class Cells:
         require_room(self.bytes_for(len(self.pieces[0].values) - 1), self.n_rows)
         # Equal shares of the units will do, and need no count of their rows.
         slab_of = slabs(np.full(n_units, self.n_rows / n_units))
-        found: dict[int, list[tuple[Piece, Any]]] = {}
+        found: dict[int, list[Share]] = defaultdict(list)
         with ThreadPoolExecutor(threads) as pool:
-            shares = pool.map(lambda piece: list(piece.by_slab(slab_of)), self.pieces)
-            for piece, own in zip(self.pieces, shares, strict=True):
-                for slab, rows in own:
-                    found.setdefault(slab, []).append((piece, rows))
-            pieces = list(
-                pool.map(
-                    lambda slab: folded(
-                        [each.take(rows) for each, rows in found[slab]], self.pivots
-                    ),
-                    sorted(found),
-                )
-            )
+            for shares in pool.map(lambda piece: list(piece.by_slab(slab_of)), self.pieces):
+                for slab, share in shares:
+                    found[slab].append(share)
+            pieces = list(pool.map(lambda slab: folded(found[slab], self.pivots), sorted(found)))
         n_rows = sum(piece.n_rows for piece in pieces)
         # Where cells are nearly as many as rows, folding often would only cost time.
-        due = max(_FIRST_FOLD, n_rows * (2 if 3 * n_rows < 2 * self.n_rows else 8))
+        due = max(_FIRST_FOLD, n_rows * (2 if 3 * n_rows < 2 * self.n_rows else 16))
         return replace(self, pieces=pieces, n_rows=n_rows, due=due, is_grouped=True)
 
     def within(self, n_units: int, n_columns: int, most_bytes: float) -> "Cells":

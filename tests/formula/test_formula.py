@@ -143,11 +143,13 @@ def test_successes_and_failures():
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        ("y ~ x", "exactly one part"),
-        ("y ~ (1 | g) + (1 | a)", "exactly one part"),
-        ("y ~ (x || g)", "in place of ||"),
-        ("y ~ (1 | g/a)", "one level of units"),
-        ("y ~ x:(1 | g)", "exactly one part"),
+        ("y ~ x", "needs a part in brackets"),
+        ("y ~ (1 | g) + (x | g)", "The intercept varies by g twice"),
+        ("y ~ absorb(g) + (1 | g)", "The intercept varies by g twice"),
+        ("y ~ absorb(a, x) + (1 | g)", "Write absorb(week)"),
+        ("y ~ (1 | g + a)", "Give crossed factors a bar each"),
+        ("y ~ (1 | year(a))", "The unit is a column"),
+        ("y ~ x:(1 | g)", "needs a part in brackets"),
         ("y ~ (0 | g)", "no term that differs"),
         ("x + (1 | g)", "has no '~'"),
         ("y ~ x^2 + (1 | g)", "inside I()"),

@@ -170,8 +170,8 @@ def test_no_rows():
 def test_limits_refuse_at_the_first_block(monkeypatch):
     frame = sales(60_000)
     for formula, message in [
-        ("y ~ factor(price) + (1 | store)", "levels, and the limit is 200"),
-        ("y ~ factor(store):factor(day) + (1 | store)", "columns, and the limit is 500"),
+        ("y ~ (factor(price) | store)", "levels, and the limit is 200"),
+        ("y ~ (factor(store):factor(day) | store)", "columns, and the limit is 500"),
         ("y ~ day + (1 | price)", "a measurement and not an id"),
     ]:
         source = Blocks(frame, frame, frame)
