@@ -10,6 +10,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import bench_factors
 import bench_models
 import bench_steps
 from bench_summarize import CASES, run_case
@@ -65,6 +66,8 @@ SECTIONS = {
         bench_models.fuse,
         bench_models.many_units,
         bench_models.reml,
+        bench_factors.factors,
+        bench_factors.large_factors,
         bench_models.glm,
         bench_models.large_glm,
         bench_steps.steps,

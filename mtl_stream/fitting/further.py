@@ -34,6 +34,8 @@ from mtl_stream.summaries.summaries import Summaries
 # settled for one mixture, and past which the search is made again.
 _SETTLED, _MOVED = 1e-3, 1e-2
 _MOST_ROUNDS = 10
+# Until the effects are known they pass for noise, so only values this far out are doubted.
+_LEAST_WILD = 1000.0
 
 
 def supplier_of(
@@ -96,7 +98,7 @@ class FurtherSupplier(SummarySupplier):
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
         if not self._options.inspects:
             return np.arange(len(moments.count)), gather_evidence(moments)
-        found = Inspection.of(moments)
+        found = Inspection.of(moments, _LEAST_WILD)
         units = np.flatnonzero(found.intact)
         if (found.trust == 1).all() and found.intact.all():
             return units, found.evidence

@@ -132,14 +132,14 @@ class Levels:
 
     def _setting(self, part: Part, tolerance: float | None) -> Setting:
         evidence, table = part.evidence, self.table.take(part.units)
-        z = evidence.forms.rows[:, : evidence.forms.q]
-        gram, loadings = np.einsum("cam,cbm->abm", z, z), table.working(evidence.basis)
+        rows, loadings = evidence.forms.rows, table.working(evidence.basis)
+        products = np.einsum("cjm,cam->jam", rows, rows[:, : len(rows)], order="C")
         return Setting(
             table,
             self._blocks,
             loadings,
             evidence.weight,
-            gram,
+            products,
             part.outliers,
             (tolerance or _EXACT) / 100,
         )

@@ -76,10 +76,11 @@ def sweep(
     sums: np.ndarray,
     rows: np.ndarray,
 ) -> None:
-    """For each of r columns f, add W'V^-1 f to `out` (r, L). Any other array may be empty.
+    """For each of r columns f, add W'V^-1 f to `out` (r, L). Arrays not needed are empty.
 
     A column is its `loadings` (r, 1 + c) plus W times its `effects` (r, L). The first S q loadings
-    are times the unit's `shares` (S, M). `sums` (r, q, M) gets w Z'f, and `rows` (r, n) V^-1 f.
+    are times the unit's `shares` (S, M). `rows` (r, n) gets V^-1 f. `sums` (r, q, M) gets w Z'f, but
+    without `effects` it gives that, which folded rows do not hold.
     """
     keys, values, starts = cells
     place, weight, gain, z_loadings = units
@@ -109,12 +110,12 @@ def sweep(
                 i = place[keys[0, starts[unit]]]
                 own = weight[i] if i >= 0 else 0.0
                 for a in range(q):
-                    total = 0.0
-                    for row in range(low, high):
-                        total += z[a, row] * f[row]
-                    s[a] = own * total
-                    if len(sums) and i >= 0:
-                        sums[j, a, i] = s[a]
+                    if len(effects) and i >= 0:
+                        total = 0.0
+                        for row in range(low, high):
+                            total += z[a, row] * f[row]
+                        sums[j, a, i] = own * total
+                    s[a] = sums[j, a, i]
                 for a in range(q):
                     fitted, times = 0.0, own if a == q - 1 else 1.0
                     for b in range(q):
@@ -265,7 +266,9 @@ def subtract(
                     for row in range(low, high):
                         product += g[j, row] * (f[other, row] - centre * one[row])
                     change = 2 * product - squares if other == target else product
-                    cross[i, pairs[target, other]] -= change
+                    # A column that is constant in the unit keeps exact zeros.
+                    varies = other == target or cross[i, pairs[other, other]] > 0
+                    cross[i, pairs[target, other]] -= change * varies
                 own = pairs[target, target]
                 cross[i, own] = max(cross[i, own], 0.0)
                 mean[i, target] -= level

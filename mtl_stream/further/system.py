@@ -31,7 +31,7 @@ class Setting:
     blocks: Blocks
     loadings: np.ndarray  # (k, 1 + c) of the working columns
     weight: np.ndarray  # (M,)
-    gram: np.ndarray  # (q, q, M) w Z'Z
+    products: np.ndarray  # (k, q, M) w Z'f, for each working column f
     outliers: np.ndarray  # (M,) their theta is free
     precision: float  # of a solution, in the deviance
 
@@ -64,7 +64,8 @@ class System:
     def __init__(
         self, setting: Setting, factor: np.ndarray, roots: Sequence[np.ndarray | None]
     ) -> None:
-        table, blocks, gram, q = setting.table, setting.blocks, setting.gram, len(factor)
+        table, blocks, q = setting.table, setting.blocks, len(factor)
+        self._products, gram = setting.products, setting.products[:q]
         self._precision = setting.precision
         self.table, self._blocks, identity = table, blocks, np.eye(q)[:, :, None]
         inner = inverted(identity + between(factor.T[:, :, None], gram))
@@ -141,9 +142,11 @@ class System:
 
         `squares` (r,) are their f'V^-1 f, and the last is the response.
         """
-        right = self._sweep(loadings, shares, _NONE2, _NONE3)
+        own, others = np.split(self._products, [len(self.gain)])
+        sums = np.concatenate([*(shares[:, None, None] * own), others])
+        right = self._sweep(loadings, shares, _NONE2, sums)
         effects, residual = np.zeros_like(right), right.copy()
-        sums = np.zeros((len(right), *self.gain.shape[1:]))
+        sums[:] = 0.0
         direction, last = np.zeros_like(right), np.full(len(right), np.inf)
         for step in range(_MOST_STEPS):
             aim = self._precondition(residual)
