@@ -14,7 +14,7 @@ ABSORBED, CROSSED = "y ~ x + factor(period) + (1 | unit)", "y ~ x + (1 | unit) +
 
 
 def draw(n_rows, n_units, *, shuffled, seed=0):
-    """Three subgroups of units, and 1,000 periods whose shocks x follows. Only rows vary by seed."""
+    """Three subgroups, and 1,000 periods whose shocks x follows. Only the rows vary by seed."""
     truth, rng = np.random.default_rng(0), np.random.default_rng(seed + 1)
     level = truth.normal(size=n_units) + 6 * truth.integers(3, size=n_units)
     shock, period = truth.normal(size=1000), rng.integers(1000, size=n_rows)

@@ -27,8 +27,9 @@ from mtl_stream.summaries.summaries import Summaries
 _WIDE = 3.0
 # Effects that take less of the residual variance than this are as good as known after one solve.
 _SLIGHT = 0.005
-# Tolerances in the deviance: of a fit that only the search uses, and of the last one.
-ROUGH, _EXACT = 0.1, 1e-3
+# Tolerances in the deviance: of a fit that only the search uses, of the last, and of a quick last.
+ROUGH, _CLOSE, _EXACT = 0.1, 1e-3, 1e-9
+_QUICK = 0.01  # exact blocks that take more of their budget than this serve the last steps only
 _FIRST = 100.0  # of the first solve, whose variances are only guesses
 
 
@@ -69,7 +70,8 @@ class Levels:
                 factor.free[self._reference(number, summaries.weights is not None)] = False
             factors.append(factor)
         self.table = replace(self.table, factors=factors)
-        self._blocks = Blocks(self.table)
+        self._quick = Blocks(self.table, _QUICK)
+        self._blocks = self._quick if self._quick.exact else Blocks(self.table)
         self.values = np.zeros(len(self.table.free))  # (L,) on the user's response
         keys = parse_formula(summaries.formula).keys(summaries.clustered)
         names = [key[0].value if len(key) == 1 and key[0].op == "column" else None for key in keys]
@@ -134,15 +136,9 @@ class Levels:
         evidence, table = part.evidence, self.table.take(part.units)
         rows, loadings = evidence.forms.rows, table.working(evidence.basis)
         products = np.einsum("cjm,cam->jam", rows, rows[:, : len(rows)], order="C")
-        return Setting(
-            table,
-            self._blocks,
-            loadings,
-            evidence.weight,
-            products,
-            part.outliers,
-            (tolerance or _EXACT) / 100,
-        )
+        blocks = self._quick if tolerance == ROUGH else self._blocks
+        tolerance = tolerance or (_EXACT if self._quick.exact else _CLOSE)
+        return Setting(table, blocks, loadings, evidence.weight, products, part.outliers, tolerance)
 
     def _keep(self, point: Joint, part: Part) -> Joint:
         self._start = point.restart()
@@ -164,10 +160,12 @@ class Levels:
         self, part: Part, factor: np.ndarray, known: Known, tolerance: float | None = None
     ) -> tuple[MixedFit, Joint]:
         """Estimate the variances too, from the units' `factor` and the latest others."""
-        forms, setting = part.evidence.without(part.outliers).forms, self._setting(part, tolerance)
-        fitted, point = fit_joint(
-            forms, part.membership, known, setting, factor, self._start, tolerance
-        )
+        forms, start = part.evidence.without(part.outliers).forms, self._start
+        if tolerance is None and self._blocks.exact and not self._quick.exact:
+            near, point = self.fit(part, factor, known, ROUGH)
+            factor, start = near.factor, point.start
+        setting = self._setting(part, tolerance)
+        fitted, point = fit_joint(forms, part.membership, known, setting, factor, start, tolerance)
         return fitted, self._keep(point, part)
 
     def begin(self, part: Part, known: Known) -> None:
@@ -182,7 +180,9 @@ class Levels:
             none = Start([None if root is None else 0 * root for root in wide])
             point = self._without_spanned(part, factor, known, none)
         if any(random):
-            point = self.solve(part, factor, known, Start(wide), _FIRST)
+            point = self.solve(
+                part, factor, known, Start(wide), ROUGH if self._blocks.exact else _FIRST
+            )
         self.matters = point.leverage[0].mean() + point.leverage[1] > _SLIGHT
         if self.matters:
             point = self.fit(part, factor, known, ROUGH)[1]

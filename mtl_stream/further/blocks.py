@@ -17,7 +17,7 @@ _RIDGE = 1e-11  # keeps S invertible where absorbed factors overlap
 _REDUNDANT = 1e-8  # of an absorbed effect's information, left by the effects before it
 
 
-def _groups(table: Table) -> tuple[np.ndarray, bool]:
+def _groups(table: Table, budget: float) -> tuple[np.ndarray, bool]:
     """Return (L,) the block of each effect, and whether those are all of S."""
     sizes = {each.key: len(each.free) for each in table.factors}
     first = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
@@ -27,7 +27,8 @@ def _groups(table: Table) -> tuple[np.ndarray, bool]:
     width, pairs = sum(len(each.loadings) for each in table.factors), 0.0
     for starts in table.starts:
         pairs += np.sum(np.minimum(np.diff(starts) * float(width), len(levels)) ** 2)
-    if not sizes or pairs > _MOST_PAIRS or sum(starts[-1] for starts in table.starts) > _MOST_PAIRS:
+    n_rows = sum(starts[-1] for starts in table.starts)
+    if not sizes or max(pairs, n_rows) > budget * _MOST_PAIRS:
         return levels, not sizes
     from scipy.sparse import coo_array, csgraph
 
@@ -38,15 +39,18 @@ def _groups(table: Table) -> tuple[np.ndarray, bool]:
     ends, n = np.hstack(edges), sum(sizes.values())
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(n, n))
     connected = csgraph.connected_components(graph, directed=False)[1][levels].astype(int)
-    exact = np.sum(np.bincount(connected) ** 3.0) <= _MOST_CUBES
+    exact = np.sum(np.bincount(connected) ** 3.0) <= budget * _MOST_CUBES
     return (connected if exact else levels), bool(exact)
 
 
 class Blocks:
-    """Where each entry stands in one flat array of all blocks, smallest first."""
+    """Where each entry stands in one flat array of all blocks, smallest first.
 
-    def __init__(self, table: Table) -> None:
-        group, self.exact = _groups(table)
+    They are all of S if that takes no more than the share `budget` of the most time allowed.
+    """
+
+    def __init__(self, table: Table, budget: float = 1.0) -> None:
+        group, self.exact = _groups(table, budget)
         size = np.bincount(group)[group]
         order = np.lexsort((group, size))
         self.row, self.column = np.empty_like(order), np.empty_like(order)

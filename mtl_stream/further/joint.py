@@ -16,7 +16,6 @@ from mtl_stream.mixed.minimise import factor_metric
 from mtl_stream.mixed.reml import Known, MixedFit, Point, descend
 
 ALIASED = 1e-8  # the share of a column that absorbed effects leave, if they span it
-_TOLERANCE = 1e-9  # in the deviance, where the blocks are exact
 _MOST_LEVERAGE = 0.9
 # The least deviation of a random factor, over sigma. At zero, v would not show the gradient.
 _FLOOR = 1e-5
@@ -78,7 +77,7 @@ class Joint(Point):
         )
         forms = replace(forms, n_rows=forms.n_rows - self.n_fixed)
         super().__init__(own, forms, membership, known, np.empty_like(forms.rows))
-        self.cancelled += 1e15 * setting.precision * (not setting.blocks.exact)
+        self.cancelled += 1e13 * setting.tolerance * (not setting.blocks.exact)
         self.gradient = np.concatenate([self.gradient, *map(np.ravel, self._root_gradients())])
 
     @property
@@ -300,8 +299,14 @@ def fit_joint(
         latest[0] = point.start
         return point
 
-    floor = _TOLERANCE if setting.blocks.exact else 100 * setting.precision
     fitted, point = descend(
-        evaluate, forms, len(dense(membership)), known, factor, tolerance, floor, start.values
+        evaluate,
+        forms,
+        len(dense(membership)),
+        known,
+        factor,
+        tolerance,
+        setting.tolerance,
+        start.values,
     )
     return replace(fitted, converged=fitted.converged and point.solved.converged), point

@@ -79,8 +79,8 @@ def sweep(
     """For each of r columns f, add W'V^-1 f to `out` (r, L). Arrays not needed are empty.
 
     A column is its `loadings` (r, 1 + c) plus W times its `effects` (r, L). The first S q loadings
-    are times the unit's `shares` (S, M). `rows` (r, n) gets V^-1 f. `sums` (r, q, M) gets w Z'f, but
-    without `effects` it gives that, which folded rows do not hold.
+    are times the unit's `shares` (S, M). `rows` (r, n) gets V^-1 f. `sums` (r, q, M) gets w Z'f,
+    but without `effects` it gives that, which folded rows do not hold.
     """
     keys, values, starts = cells
     place, weight, gain, z_loadings = units

@@ -33,7 +33,7 @@ class Setting:
     weight: np.ndarray  # (M,)
     products: np.ndarray  # (k, q, M) w Z'f, for each working column f
     outliers: np.ndarray  # (M,) their theta is free
-    precision: float  # of a solution, in the deviance
+    tolerance: float  # in the deviance. Solutions are a hundred times closer
 
 
 class Solved(NamedTuple):
@@ -66,7 +66,7 @@ class System:
     ) -> None:
         table, blocks, q = setting.table, setting.blocks, len(factor)
         self._products, gram = setting.products, setting.products[:q]
-        self._precision = setting.precision
+        self._precision = setting.tolerance / 100
         self.table, self._blocks, identity = table, blocks, np.eye(q)[:, :, None]
         inner = inverted(identity + between(factor.T[:, :, None], gram))
         self.gain = np.ascontiguousarray(between(factor[:, :, None], inner))  # K

@@ -49,7 +49,7 @@ def shocks(
 
 
 def schools(seed, n_schools=40, n_children=10, n_subgroups=3, n_rows=10, spread=1.5, **broken):
-    """Schools differ in level by `spread` and in slope by a third of it. w is a school's feature."""
+    """Schools differ in level by `spread` and in slope by a third of it. w is of the school."""
     rng = np.random.default_rng(seed)
     school = np.repeat(np.arange(n_schools), 1 + rng.poisson(n_children - 1, n_schools))
     labels, alpha, theta = _thetas(rng, len(school), n_subgroups, broken.get("skewed"))
