@@ -138,7 +138,7 @@ class Fit(Model):
                     "This fit is of estimates. Give it new sites through from_estimates."
                 )
             return summarize_rows(
-                data, self.formula, replace(reading, weights=weights), self.design.constants
+                data, self.design.formula, replace(reading, weights=weights), self.design.constants
             )
         for name in reading.given("where", "cache", "checkpoint"):
             raise MtlError(f"{name} needs the rows. Give it to summarize.")
@@ -212,7 +212,7 @@ def open_supplier(
         columns = parse_formula(options.holdout.formula).columns()
         options.holdout.design(without_dot(formula, columns, reading.weights))
         options.holdout.check_alike(reading.weights, False, "the rows")
-    cell_bytes = np.inf if reading.given("cache", "checkpoint") else cell_room()
+    cell_bytes = np.inf if reading.given("cache") else cell_room()
     with open_rows(data, formula, reading, None, cell_bytes) as read:
         with (stages := Stages()).measure("stream"):
             summaries = read(())

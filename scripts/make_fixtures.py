@@ -14,6 +14,7 @@ import mtl_stream as mtl
 from mtl_stream.io.atomic import FORMAT_VERSION
 
 FORMULA = "y ~ x + kind + (1 + z | site:year)"
+FURTHER = "y ~ x + absorb(kind) + (1 + z | site:year) + (1 + x | site)"
 
 
 def rows() -> pd.DataFrame:
@@ -44,7 +45,9 @@ def main() -> None:
         mtl.convert(data, folder / "rows.zarr")
         summaries.save(folder / "summaries.zarr")
         binomial = mtl.fit(data, FORMULA.replace("y ~", "sign ~"), family="binomial")
-        for label, fit in {"gaussian": mtl.fuse(summaries), "binomial": binomial}.items():
+        (cells := mtl.summarize(data, FURTHER, clustered="site")).save(folder / "cells.zarr")
+        fits = {"gaussian": mtl.fuse(summaries), "binomial": binomial, "further": mtl.fuse(cells)}
+        for label, fit in fits.items():
             fit.save(folder / f"{label}.zarr")
             fit.coef_table().to_csv(folder / f"{label}-coefficients.csv", index=False)
             fit.predict(data, interval=0.9).to_csv(folder / f"{label}-predictions.csv", index=False)

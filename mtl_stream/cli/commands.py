@@ -44,12 +44,13 @@ _OPENING, _READING, _FUSING = (
 )
 _SIZE = "n_units rows_per_unit n_subgroups seed"
 _INPUTS = "data fit holdout labels families locations checkpoint cache"
-_OUTPUTS = "out export export_coefficients export_unit_table report plot"
+_TABLES = "export export_coefficients export_unit_table export_effects"
+_OUTPUTS = f"out {_TABLES} report plot"
 
 
 def _given(args: Namespace, names: str) -> dict[str, Any]:
     values = {name: getattr(args, name, None) for name in names.split()}
-    if names == _READING:  # `--clustered` chooses among a finished fit's errors
+    if _READING in names:  # `--clustered` chooses among a finished fit's errors
         values["clustered"] = getattr(args, "clustered_by", None)
     return {name: value for name, value in values.items() if value is not None}
 
@@ -116,7 +117,8 @@ def _saved_summaries(args: Namespace) -> Any:
         return None
     for name, value in _given(args, f"{_READING} family families").items():
         if name not in _OPENING.split() and (name, value) != ("family", "gaussian"):
-            raise MtlError(f"--{name} needs the rows, and {display(args.data)} holds summaries.")
+            flag = "clustered-by" if name == "clustered" else name
+            raise MtlError(f"--{flag} needs the rows, and {display(args.data)} holds summaries.")
     return mtl.Summaries.load(_at(args.data, args))
 
 
@@ -139,9 +141,9 @@ def _check_fit_outputs(args: Namespace) -> None:
     """Refuse now what would otherwise fail after the pass."""
     if args.out:
         check_destination(_at(args.out, args), "fit", overwrite=args.overwrite)
-    for path in _given(args, "export export_coefficients export_unit_table").values():
+    for path in _given(args, _TABLES).values():
         table_format(_at(path, args))
-    for path in _given(args, "export export_coefficients export_unit_table report").values():
+    for path in _given(args, f"{_TABLES} report").values():
         check_destination(_at(path, args), overwrite=args.overwrite)
     if args.report:
         require_matplotlib()
@@ -219,6 +221,8 @@ def fit(args: Namespace) -> Result:
         fitted.export(args.export_coefficients, table="coefficients", **errors, **writing)
     if args.export_unit_table:
         fitted.export(args.export_unit_table, table="unit_table", **writing)
+    if args.export_effects:
+        fitted.export(args.export_effects, table="effects", **writing)
     if args.report:
         fitted.report(args.report, locations=locations, **errors, **writing)
     stability = None

@@ -155,6 +155,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add("--export", metavar="FILE", help="each unit's subgroup and coefficients: .csv or .parquet")
     add("--export-coefficients", metavar="FILE", help="the coefficient table: .csv or .parquet")
     add("--export-unit-table", metavar="FILE", help="each unit's coefficients with intervals")
+    add("--export-effects", metavar="FILE", help="the effects of further bars and absorbed terms")
     add("--report", metavar="FILE", help="an HTML report")
     _add_locations(add)
     _add_errors(add)

@@ -13,7 +13,7 @@ from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import DataError
 
 
-def _comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
+def comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
     """Return ids in the form in which they equal the same ids of the type `other`."""
     own = values.dtype
     if own.kind == other.kind == "f":
@@ -37,7 +37,7 @@ class _Ids:
 
     def __init__(self, name: str, ids: np.ndarray, dtype: np.dtype) -> None:
         self._name, self._ids, self._dtype = name, ids, dtype
-        keys = _comparable(ids, dtype)
+        keys = comparable(ids, dtype)
         if (twice := keys.duplicated() & keys.notna()).any():
             raise self._mismatch(ids[twice][0], f"{dtype}, which cannot tell it from another")
         self._places = np.flatnonzero(keys.notna())
@@ -61,7 +61,7 @@ class _Ids:
         )
 
     def _match(self, values: np.ndarray) -> np.ndarray:
-        keys = _comparable(values, self._ids.dtype)
+        keys = comparable(values, self._ids.dtype)
         found = self._keys.get_indexer(keys)
         kinds = {self._ids.dtype.kind, self._dtype.kind}
         if kinds == {"O"} and (found < 0).any():

@@ -10,10 +10,11 @@ import pandas as pd
 from mtl_stream.comparison.child import Job
 from mtl_stream.comparison.process import run_apart
 from mtl_stream.comparison.result import Comparison
-from mtl_stream.errors import ModelError, MtlError
+from mtl_stream.errors import LimitError, ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.formula.terms import parse_formula, require_one_bar
+from mtl_stream.formula.features import MAX_LEVELS
+from mtl_stream.formula.terms import key_name, parse_formula, require_one_bar
 from mtl_stream.io.location import StorageOptions
 from mtl_stream.ipd.rows import check_source
 from mtl_stream.options import checked, pick
@@ -88,6 +89,13 @@ def compare(
         job = Job("streamed", data, formula, apart, options)
         # Streaming goes first, so that it is never the one to find the files in the cache.
         streamed = run_apart(_on_plan(job, rows.plan), rows.plan.client)
+    for part, _, effects in streamed.run.fit.further:
+        if len(effects.levels) > MAX_LEVELS:
+            raise LimitError(
+                f"The full-data method cannot absorb {key_name(part.named)}, and its "
+                f"{len(effects.levels):,} levels are too many for a column each. Compare without "
+                f"that term, or on at most {MAX_LEVELS} levels (where)."
+            )
     report(1, 2)
     full = run_apart(replace(job, method="ipd"))
     report(2, 2)

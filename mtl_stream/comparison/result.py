@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mtl_stream.api import Fit
 
@@ -18,10 +19,12 @@ class Run:
     compile_seconds: float  # compiling kernels or loading them; not part of `seconds`
 
 
-def _coefficients(fit: Fit) -> np.ndarray:
+def _coefficients(fit: Fit, terms: pd.Index) -> np.ndarray:
     """Return beta, and each unit's subgroup mean and own coefficients."""
     means = fit.alpha.to_numpy()[fit.labels.to_numpy()]
-    return np.concatenate([fit.beta, means.ravel(), fit.unit_coefs.to_numpy().ravel()])
+    return np.concatenate(
+        [fit.beta.reindex(terms), means.ravel(), fit.unit_coefs.to_numpy().ravel()]
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +37,8 @@ class Comparison:
     @property
     def max_abs_difference(self) -> float:
         """The largest difference in a global, a subgroup's or a unit's coefficient."""
-        gaps = _coefficients(self.streamed.fit) - _coefficients(self.ipd.fit)
+        terms = self.ipd.fit.beta.index  # the streamed fit has absorbed ones last
+        gaps = _coefficients(self.streamed.fit, terms) - _coefficients(self.ipd.fit, terms)
         return float(np.nanmax(np.abs(gaps)))
 
     @property

@@ -83,8 +83,8 @@ class Levels:
         """Tell whether the rest of the model already has an absorbed term's mean."""
         parsed = self._design.parsed
         earlier = [each.terms[0] for each in parsed.further[:number] if not each.random]
-        terms = map(frozenset, (*parsed.heterogeneous, *parsed.common, *earlier))
-        return frozenset(parsed.further[number].terms[0]) in terms
+        terms, categories = (*parsed.heterogeneous, *parsed.common, *earlier), self._design.levels
+        return set(parsed.further[number].terms[0]) in (set(t) - set(categories) for t in terms)
 
     def _reference(self, number: int, weighted: bool) -> int:
         """Return the level that the formula names, or else the first that has more than one row."""

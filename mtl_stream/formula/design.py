@@ -7,12 +7,13 @@ import numpy as np
 from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, suggest
+from mtl_stream.formula.absorbing import absorbed
 from mtl_stream.formula.bases import Constants, is_curve
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
 from mtl_stream.formula.syntax import Node, parse
-from mtl_stream.formula.terms import Formula, Term, parse_formula
+from mtl_stream.formula.terms import Formula, Term, parse_formula, spell_term
 
 # For each column that adds nothing, the multiples of earlier ones that make it.
 Aliases = Mapping[str, Mapping[str, float]]
@@ -84,6 +85,12 @@ class Design:
         self.common = tuple(feature.name for feature in x)
         # The columns of each of the formula's further parts.
         self.further = [_code(part.terms, self.levels, []) for part in self.parsed.further]
+        for part in absorbed(self.parsed):
+            for node in self.levels.keys() & part.terms[0]:
+                raise FormulaError(
+                    f"{node.name} is a category, so it has no slope in {part.text}. For an effect "
+                    f"of each pair, write absorb({spell_term((node, *part.written))})."
+                )
         self.response = self.parsed.response.name
         self.units = self.parsed.units
         if len(set(names)) < len(names):

@@ -91,11 +91,12 @@ def sorted_labels(labels: Iterable[str]) -> tuple[str, ...]:
 def sort_levels(factor: Node, labels: Iterable[str]) -> tuple[str, ...]:
     """Return the sorted labels of a category that has a column for each."""
     if (n_levels := len(ordered := sorted_labels(labels))) > MAX_LEVELS:
+        name = content(factor).text
         raise LimitError(
             f"{factor.name} is a category with {n_levels:,} or more levels, and the limit is "
-            f"{MAX_LEVELS}. If it is a measurement, write as.numeric({content(factor).text}), "
-            "which names any value that is not a number. If it is an id, make it the unit, or "
-            f"write absorb({content(factor).text}) outside the bar."
+            f"{MAX_LEVELS}. If it is a measurement, write as.numeric({name}), which names any "
+            "value that is not a number. If it is an id, make it the unit. A global term of a "
+            f"linear model can have more levels: write absorb({name}) in its place."
         )
     return ordered
 

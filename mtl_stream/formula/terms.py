@@ -1,7 +1,7 @@
 """The parts of a model formula: response, terms, unit, further factors and offsets."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain, product
 
@@ -17,7 +17,7 @@ MAX_COLUMNS = 500
 Term = tuple[Node, ...]
 
 _EXAMPLE = "y ~ x + (1 + z | unit)"
-
+AUTOMATIC = "absorbed"  # as `absorb`, but added by a pass and not written by the user
 
 # The expressions whose values, taken together, name a level.
 Key = tuple[Node, ...]
@@ -34,6 +34,7 @@ class Further:
     written: tuple[Node, ...]  # the factor's parts
     terms: tuple[Term, ...]  # what each level has a coefficient for
     random: bool
+    replaces: Term = field(default=(), compare=False)  # the global term, in its own order
 
     @property
     def key(self) -> Key:
@@ -48,8 +49,14 @@ class Further:
 
     def spans(self, term: Term) -> bool:
         """Tell whether this absorbed term has all the columns of `term`."""
-        rest = {content(node) for node in term if node not in self.terms[0]}
-        return not self.random and set(self.terms[0]) < set(term) and rest <= set(self.key)
+        own = [node for node in term if is_category(node) and content(node) in self.key]
+        slope = set(self.terms[0])
+        return not self.random and slope < set(term) <= {*slope, *self.written, *own}
+
+    @property
+    def named(self) -> Term:
+        """The factors of an absorbed term, in the order that its coefficients' names have."""
+        return self.replaces or self.written + self.terms[0]
 
 
 def spell_term(term: Term) -> str:
@@ -118,10 +125,13 @@ class Formula:
     def same_model(self, other: "Formula") -> bool:
         """Tell whether the two differ only in spelling and the order of terms."""
         ours, theirs = (
-            [set(f.further), *(set(map(frozenset, side)) for side in (f.heterogeneous, f.common))]
-            for f in (self, other)
+            (set(f.further), _as_set(f.common), set(map(_as_set, f.blocks))) for f in (self, other)
         )
         return self.same_outcome(other) and ours == theirs
+
+
+def _as_set(terms: Iterable[Term]) -> frozenset[frozenset[Node]]:
+    return frozenset(map(frozenset, terms))
 
 
 def check_width(n_columns: int) -> None:
@@ -170,6 +180,8 @@ def _expand(node: Node) -> list[Term]:
     """Return the terms that a part of a sum stands for."""
     if any(inner.op in ("|", "||") for inner in (node, *node.args)) and node.op != "call":
         raise FormulaError(f"The part with the bar is added on its own, as in {_EXAMPLE}.")
+    if any(inner.calls("absorb") for inner in node.walk()):
+        raise FormulaError(f"absorb() is added on its own, not as part of {node.text}.")
     if node.op in ("+", "-", "()"):
         return _sum(_summands(node), [])
     if node.op in (":", "*", "/"):
@@ -243,7 +255,9 @@ def _absorbed(call: Node) -> list[Further]:
             f"Cannot read {call.text}. Write absorb(week) for an effect of each level, absorb(a:b) "
             "for each pair, or absorb(x | week) for a slope."
         )
-    terms = _by_column(_expand(inner.args[0])) if inner.op == "|" else [()]
+    terms = _by_column(_sum(_summands(inner.args[0]), [])) if inner.op == "|" else [()]
+    if not terms:
+        raise FormulaError(f"{call.text} has no term that differs between levels. Add one.")
     return [Further(found[0], (term,), random=False) for term in terms]
 
 
@@ -261,9 +275,10 @@ def _refuse_repeats(parts: list[Further]) -> None:
     for part in parts:
         for term in part.terms:
             if (pair := (frozenset(part.key), frozenset(term))) in seen:
+                where = part.text if part.random else f"the term {spell_term(part.named)}"
                 raise FormulaError(
                     f"{spell_term(term) or 'The intercept'} varies by {key_name(part.key)} twice, "
-                    f"the second time in {part.text}. Keep one. A bar has an intercept unless it "
+                    f"the second time in {where}. Keep one. A bar has an intercept unless it "
                     "starts with 0 +."
                 )
             seen.add(pair)
@@ -283,7 +298,7 @@ def _parse_formula(text: str) -> Formula:
     for node, added in _summands(right):
         if added and node.op == "()":
             bars += _bars(node.args[0])
-        elif added and node.calls("absorb"):
+        elif added and node.calls("absorb", AUTOMATIC):
             absorbed += _absorbed(node)
         elif added and node.calls("offset") and len(node.args) == 1:
             offsets.append(check(node.args[0]))
@@ -310,7 +325,9 @@ def _parse_formula(text: str) -> Formula:
         for term in written
         if frozenset(term) not in taken and not any(each.spans(term) for each in absorbed)
     ]
-    if (response,) in inside + common:
+    spelt = {frozenset(term): term for term in written}
+    absorbed = [replace(a, replaces=spelt.get(frozenset(a.named), ())) for a in absorbed]
+    if (response,) in common + [term for part in bars + absorbed for term in part.terms]:
         raise FormulaError(f"{response.name} is both the response and a term. Remove the term.")
     return Formula(
         text=text,

@@ -15,6 +15,7 @@ _MOST_PAIRS, _MOST_CUBES = 3e7, 1e10
 _BATCHED = 32  # blocks up to this size are inverted together, and larger ones by LAPACK in turn
 _RIDGE = 1e-11  # keeps S invertible where absorbed factors overlap
 _REDUNDANT = 1e-8  # of an absorbed effect's information, left by the effects before it
+_EMPTY = 1e-200  # stands for the information of a slope whose column is zero in its level
 
 
 def _groups(table: Table, budget: float) -> tuple[np.ndarray, bool]:
@@ -77,7 +78,7 @@ class Blocks:
             if not (kept := free[members]).all():
                 blocks *= kept[:, :, None] & kept[:, None]
         diagonal = self.row + self.column
-        added = np.where(random | ~free, 1.0, _RIDGE * np.abs(flat[diagonal]) + 1e-200)
+        added = np.where(random | ~free, 1.0, _RIDGE * np.abs(flat[diagonal]) + _EMPTY)
         flat[diagonal] = np.abs(flat[diagonal]) + added
         return added
 
@@ -96,7 +97,7 @@ class Blocks:
                     pivots[own] = np.diag(root) ** 2
                     half = lapack.dpotri(root, lower=True, overwrite_c=True)[0]
                     block[:] = half + half.T - np.diag(np.diag(half))
-        redundant = pivots < _REDUNDANT * flat[self.row + self.column]
+        redundant = pivots < _REDUNDANT * flat[self.row + self.column] + 2 * _EMPTY
         return inverse, float(np.log(pivots).sum()), redundant
 
     def times(self, flat: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -219,7 +219,7 @@ class Joint(Point):
             if root is not None:
                 n_levels = self.level_spread[number].shape[2]
                 metrics.append(factor_metric(root, self._level_precision(number), n_levels))
-        return block_diag(*(each for each in metrics if each.size))
+        return block_diag(np.empty((0, 0)), *(each for each in metrics if each.size))
 
     def way_out(self) -> np.ndarray | None:
         if (own := super().way_out()) is None:

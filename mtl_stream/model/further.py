@@ -1,19 +1,20 @@
 """What a fit says of the factors other than the unit, and how that meets other data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import DataError
-from mtl_stream.formula.absorbing import absorbed
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import Feature, label
-from mtl_stream.formula.terms import Further, key_name, parse_formula
+from mtl_stream.formula.terms import Further, key_name
 from mtl_stream.further.table import Factor, Table
 from mtl_stream.summaries.absorbing import absorb_as
+from mtl_stream.summaries.cells import labels_of
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
@@ -33,17 +34,20 @@ class LevelEffects:
 def level_names(part: Further, levels: pd.Index) -> pd.Index:
     """Name the coefficients of an absorbed term as if it had a column for each."""
     pieces = [
-        [f"{node.name}[{label(value)}]" for value in np.asarray(levels.get_level_values(place))]
-        for place, node in enumerate(part.written)
+        [f"{node.name}[{each}]" for each in labels_of(levels, part.written.index(node))]
+        if node in part.written
+        else [node.name] * len(levels)
+        for node in part.named
     ]
-    slope = "".join(f":{node.name}" for node in part.terms[0])
-    return pd.Index([":".join(each) + slope for each in zip(*pieces, strict=True)], str)
+    return pd.Index(list(map(":".join, zip(*pieces, strict=True))), str)
 
 
-def unseen_level(part: Further, level: object) -> DataError:
+def unseen_level(part: Further, values: Iterable[Any]) -> DataError:
+    """`values` has one for each part of the factor."""
     return DataError(
-        f"{key_name(part.written)} has the category {level!r}, which the model has not seen. Leave "
-        f"those rows out, or refit, or make it a random effect, as in (1 | {key_name(part.key)})."
+        f"{key_name(part.written)} has the category {':'.join(map(label, values))!r}, which the "
+        "model has not seen. Leave those rows out, or refit, or make it a random effect, as in "
+        f"(1 | {key_name(part.key)})."
     )
 
 
@@ -54,10 +58,7 @@ def table_of(
     cells, c = summaries.grouped(threads).cells, summaries.mean.shape[1]
     assert cells is not None
     assert cells.pieces is not None
-    keys, identity = (
-        parse_formula(summaries.formula).keys(summaries.clustered),
-        np.eye(c + 2, c + 1),
-    )
+    keys, identity = summaries.keys, np.eye(c + 2, c + 1)
 
     def loadings(features: Sequence[Feature]) -> np.ndarray:
         places = summaries.places(features, design.levels)
@@ -79,7 +80,7 @@ def net_moments(
     summaries: Summaries, design: Design, effects: Sequence[LevelEffects]
 ) -> tuple[Moments, list[str]]:
     """Return the moments less a fit's further effects, and the random factors with new levels."""
-    summaries = absorb_as(summaries, absorbed(design.parsed))
+    summaries = absorb_as(summaries, design.formula)
     moments = summaries.moments(design)
     if not effects:
         return moments, []
@@ -87,7 +88,9 @@ def net_moments(
     for part, known, theirs in zip(design.parsed.further, effects, levels, strict=True):
         if (unseen := (places := find_units(known.levels, theirs)) < 0).any():
             if not part.random:
-                raise unseen_level(part, theirs[unseen].tolist()[0])
+                raise unseen_level(
+                    part, (labels_of(theirs[unseen], j)[0] for j in range(theirs.nlevels))
+                )
             new.append(key_name(part.key))
         values.append(known.values[:, places] * ~unseen)
     return table.net(moments, table.join(values)[None]), new

@@ -45,7 +45,7 @@ def long_terms(fit: Model) -> list[LongTerm]:
     start, parts = len(features), [each for each in fit.further if not each[0].random]
     for (part, _, effects), table in zip(parts, fit.absorbed, strict=True):
         references = level_names(part, effects.levels[effects.errors[0] == 0][:_MOST_REFERENCES])
-        name, own_rows = key_name(part.written + part.terms[0]), start + np.arange(len(table))
+        name, own_rows = key_name(part.named), start + np.arange(len(table))
         found.append(LongTerm(name, own_rows, len(effects.levels), references.tolist()))
         start += len(table)
     return found

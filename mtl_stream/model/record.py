@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from mtl_stream.formula.absorbing import unabsorbed
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import Feature
 from mtl_stream.formula.terms import Further, key_name
@@ -55,7 +56,7 @@ class Model(Sample):
 
     @property
     def formula(self) -> str:
-        return self.design.formula
+        return unabsorbed(self.design.formula)
 
     @property
     def n_subgroups(self) -> int:

@@ -130,7 +130,7 @@ def save(
     import xarray as xr
 
     design = {
-        "formula": fit.formula,
+        "formula": fit.design.formula,
         "weights": fit.design.weights,
         "aliases": fit.design.aliases,
         "constants": constants_to_json(fit.design.constants),

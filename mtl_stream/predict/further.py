@@ -57,8 +57,9 @@ class LevelTerm:
             places = self._find([evaluate(node, block) for node in self._part.key])
             if not self._part.random and (unseen := (places == new) & ~np.isnan(eta)).any():
                 row = take(block, np.flatnonzero(unseen)[:1])
-                level = [decoded(evaluate(node, row)).tolist()[0] for node in self._part.key]
-                raise unseen_level(self._part, level[0] if len(level) == 1 else tuple(level))
+                raise unseen_level(
+                    self._part, (decoded(evaluate(n, row))[0] for n in self._part.key)
+                )
         columns = [factors.column(feature) for feature in self._features]
         for feature, column, values in zip(self._features, columns, self._values, strict=True):
             if np.isinf(column).any():

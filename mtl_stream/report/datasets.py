@@ -1,5 +1,6 @@
 """A fit as xarray Datasets."""
 
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 from mtl_stream.io.indexes import encode_index
 from mtl_stream.model.inference import coef_table
 from mtl_stream.model.record import Model
+from mtl_stream.report.export import effects_table
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -30,6 +32,17 @@ def path_dataset(fit: Model) -> "xr.Dataset":
         },
         {"term": list(fit.design.heterogeneous)},
     )
+
+
+def _variances(fit: Model) -> pd.DataFrame:
+    rows = [
+        (factor, *terms, value)
+        for factor, covariance in fit.variances.items()
+        for terms, value in zip(
+            product(covariance, repeat=2), covariance.to_numpy().flat, strict=True
+        )
+    ]
+    return pd.DataFrame(rows, columns=["factor", "term", "other_term", "estimate"])
 
 
 def to_xarray(fit: Model) -> "xr.Dataset":
@@ -56,6 +69,9 @@ def to_xarray(fit: Model) -> "xr.Dataset":
         suffix, values = "" if column == "estimate" else f"_{column}", table[column].to_numpy()
         variables[f"beta{suffix}"] = (("global_term",), values[:p])
         variables[f"alpha{suffix}"] = (("subgroup", "term"), values[p:].reshape(fit.alpha.shape))
+    if fit.further:
+        for name, frame in {"effect": effects_table(fit), "variance": _variances(fit)}.items():
+            variables |= {f"{name}_{c}": ((name,), own.to_numpy()) for c, own in frame.items()}
     by_unit = {
         "labels": ((), fit.labels.to_numpy()),
         "outlier": ((), fit.solution.units.outlying),

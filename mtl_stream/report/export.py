@@ -1,5 +1,7 @@
 """A fit as tables for other programs."""
 
+from itertools import repeat
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -10,6 +12,7 @@ from mtl_stream.io.tables import beside_ids, write_table
 from mtl_stream.model.inference import coef_table, unit_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
+from mtl_stream.summaries.cells import labels_of
 
 _TABLES = (
     "units",
@@ -34,20 +37,18 @@ def units_overview(fit: Model) -> pd.DataFrame:
     return beside_ids(fit.units, pd.DataFrame(facts), fit.unit_coefs, outlier)
 
 
-def _effects(fit: Model) -> pd.DataFrame:
-    rows = [
-        (
-            key_name(part.key),
-            ":".join(map(str, level if isinstance(level, tuple) else [level])),
-            feature.name,
-            value,
-            error,
-        )
-        for part, features, own in fit.further
-        for feature, values, errors in zip(features, own.values, own.errors, strict=True)
-        for level, value, error in zip(own.levels, values, errors, strict=True)
-    ]
-    return pd.DataFrame(rows, columns=["factor", "level", "term", "estimate", "std_error"])
+def effects_table(fit: Model) -> pd.DataFrame:
+    """Return a row for each level and term of every further bar and absorbed term."""
+    rows: list[tuple[str, str, str, float, float]] = []
+    for part, features, own in fit.further:
+        labels = (labels_of(own.levels, place) for place in range(own.levels.nlevels))
+        levels, factor = list(map(":".join, zip(*labels, strict=True))), key_name(part.key)
+        for feature, values, errors in zip(features, own.values, own.errors, strict=True):
+            rows += zip(repeat(factor), levels, repeat(feature.name), values, errors)
+    table = pd.DataFrame(rows, columns=["factor", "level", "term", "estimate", "std_error"])
+    return table.astype(
+        {"factor": str, "level": str, "term": str, "estimate": float, "std_error": float}
+    )
 
 
 @checked
@@ -76,7 +77,7 @@ def export(
     elif table == "coefficients":
         frame = coef_table(fit, clustered=clustered)
     elif table == "effects":
-        frame = _effects(fit)
+        frame = effects_table(fit)
     elif table == "boundaries":
         frame = fit.boundaries
     elif table == "subgroup_psi":

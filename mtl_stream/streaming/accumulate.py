@@ -16,8 +16,9 @@ from mtl_stream.formula.terms import parse_formula
 from mtl_stream.streaming.collecting import Collector
 from mtl_stream.streaming.rows import Request, RowReader, Rows
 from mtl_stream.streaming.sums import Sums
+from mtl_stream.summaries.cells import pivots
 from mtl_stream.summaries.combine import combine
-from mtl_stream.summaries.summaries import Summaries, pivots, require_for_units, stored_features
+from mtl_stream.summaries.summaries import Summaries, require_for_units, stored_features
 
 MAX_FRACTIONAL_IDS = 50_000
 _ID_BYTES = (80, 250)  # to number and keep an id that is a number, and one that is text

@@ -4,8 +4,9 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -91,6 +92,17 @@ class Collector:
         return replace(cells, levels=levels, orders=declared)
 
 
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to another folder."
+        ) from None
+
+
 class _Spilled(Sequence[Piece]):
     """Slabs in one temporary file that has no name, so that nothing is left of it after a crash."""
 
@@ -107,21 +119,17 @@ class _Spilled(Sequence[Piece]):
                 f"{needed / 1e9:,.1f} GB in {folder}, where {free / 1e9:,.1f} GB are free. Set "
                 "TMPDIR to a folder with more room, or use a coarser factor."
             )
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with _writing():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def append(self, slab: int, piece: Piece) -> None:
-        with self._lock:
-            try:
-                self._file.seek(self._ends[slab])
-                for array in (piece.values, piece.keys):
-                    self._file.write(np.ascontiguousarray(array).data)
-                self._file.flush()
-            except OSError as error:
-                raise StoreError(
-                    f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
-                    "Set TMPDIR to another folder."
-                ) from None
+        with self._lock, _writing():
+            self._file.seek(self._ends[slab])
+            for array in (piece.values, piece.keys):
+                rest = np.ascontiguousarray(array).data.cast("B")
+                while rest:
+                    rest = rest[self._file.write(rest) :]
             self._sizes[slab].append(piece.n_rows)
             self._ends[slab] += piece.n_rows * self._row_bytes
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from mtl_stream.errors import ModelError
-from mtl_stream.formula.absorbing import absorbed, absorbing, for_levels
+from mtl_stream.errors import LimitError, ModelError
+from mtl_stream.formula.absorbing import absorbed, absorbing, for_levels, unabsorbed
+from mtl_stream.formula.categories import content
 from mtl_stream.formula.features import Feature, expand
 from mtl_stream.formula.ranking import Found
 from mtl_stream.formula.syntax import Node
-from mtl_stream.formula.terms import Further, parse_formula
+from mtl_stream.formula.terms import Further, parse_formula, spell_term
 from mtl_stream.summaries.cells import Cells, Piece
+from mtl_stream.summaries.combine import unite_levels
 from mtl_stream.summaries.moments import pair_places
 from mtl_stream.summaries.summaries import Summaries, stored_features
 
@@ -29,14 +30,37 @@ def joint_formula(parts: Sequence[Summaries]) -> str:
 
 
 def absorb_alike(parts: Sequence[Summaries]) -> list[Summaries]:
-    """Return the parts with the same terms absorbed, as far as their sums allow."""
+    """Return the parts with the same terms absorbed: all that should be, or else all that are."""
     wanted = absorbed(parse_formula(joint_formula(parts)))
-    if all(_can_absorb(part, wanted) for part in parts) or any(
-        part.formula != absorbing(part.formula, absorbed(parse_formula(other.formula)))
-        for part, other in pairwise([*parts, parts[0]])
-    ):
-        return [absorb_as(part, wanted) for part in parts]
-    return list(parts)
+    if all(_can_absorb(part, wanted) for part in parts):
+        return [_absorb(part, wanted) for part in parts]
+    shared = [a for a in wanted if all(a in parse_formula(p.formula).further for p in parts)]
+    try:
+        alike = [part.expanded(absorbing(unabsorbed(part.formula), shared)) for part in parts]
+        stored_features(alike[0].formula, unite_levels(alike[0].formula, [p.levels for p in alike]))
+    except LimitError as error:
+        raise _cannot_absorb(wanted) from error
+    return alike
+
+
+def absorb_as(part: Summaries, formula: str) -> Summaries:
+    """Return the summaries with those of the terms of a fit's `formula` absorbed that it has."""
+    theirs = parse_formula(formula)
+    ours = absorbed(parse_formula(part.formula))
+    kept = [each for each in ours if not any(map(each.spans, theirs.terms))]
+    if kept != ours:
+        part = part.expanded(absorbing(unabsorbed(part.formula), kept))
+    if not _can_absorb(part, wanted := absorbed(theirs)):
+        raise _cannot_absorb(wanted)
+    return _absorb(part, wanted)
+
+
+def _cannot_absorb(wanted: Sequence[Further]) -> ModelError:
+    return ModelError(
+        "Some of the summaries have a column for each level of "
+        f"{' or '.join(spell_term(each.named) for each in wanted)}, which cannot be absorbed now. "
+        f"Summarize again with {' + '.join(each.text for each in wanted)} in the formula."
+    )
 
 
 def _can_absorb(part: Summaries, wanted: Sequence[Further]) -> bool:
@@ -46,21 +70,15 @@ def _can_absorb(part: Summaries, wanted: Sequence[Further]) -> bool:
     return simple or formula == part.formula
 
 
-def absorb_as(part: Summaries, wanted: Sequence[Further]) -> Summaries:
+def _absorb(part: Summaries, wanted: Sequence[Further]) -> Summaries:
     """Return the summaries that absorb the `wanted` terms, from the columns of their levels."""
-    if not _can_absorb(part, wanted):
-        raise ModelError(
-            "These summaries have a column for each level of a category that the others absorb. "
-            f"Summarize again with {' + '.join(each.text for each in wanted)} in the formula."
-        )
     if (formula := absorbing(part.formula, wanted)) == part.formula:
         return part
     parsed, c = parse_formula(formula), part.mean.shape[1]
-    [factor], levels = (
-        parsed.further,
-        {f: part.levels[f] for f in parsed.factors if f in part.levels},
-    )
-    term = factor.written
+    [factor] = parsed.further
+    levels = {f: part.levels[f] for f in parsed.factors if f in part.levels}
+    spelt = {content(node): node for node in part.levels if node not in levels}
+    term = tuple(node if node in part.levels else spelt[content(node)] for node in factor.written)
     indicators: list[Feature] = expand([term], part.levels)
     own = part.places(indicators, part.levels)
     columns = np.append(part.places(stored_features(formula, levels)[:-1], part.levels), c - 1)

@@ -14,8 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
+from mtl_stream.columns.matching import comparable
 from mtl_stream.columns.uniting import unite
+from mtl_stream.formula.features import Feature, label
 from mtl_stream.formula.ranking import Orders
+from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.indexes import decode_index, encode_index
 from mtl_stream.memory import require_memory
 from mtl_stream.summaries.cell_kernels import compare, fold, gather, order_by
@@ -123,6 +126,19 @@ class Cells:
         due = max(_FIRST_FOLD, n_rows * (2 if 3 * n_rows < 2 * self.n_rows else 16))
         return replace(self, pieces=pieces, n_rows=n_rows, due=due, is_grouped=True)
 
+    def keyed(self, places: Sequence[int]) -> "Cells":
+        """Return the cells with only the keys at `places`, in that order."""
+        if list(places) == list(range(len(self.levels))):
+            return self
+        rows = [0, *(1 + place for place in places)]
+        return replace(
+            self,
+            levels=tuple(self.levels[place] for place in places),
+            orders=tuple(self.orders[place] for place in places),
+            pieces=self.pieces and [Piece(keys[rows], values) for keys, values in self.pieces],
+            is_grouped=False,
+        )
+
     def within(self, n_units: int, n_columns: int, most_bytes: float) -> "Cells":
         """Fold the cells if that is due, and give their rows up if they take over `most_bytes`."""
         if self.bytes_for(n_columns) > most_bytes:
@@ -153,6 +169,35 @@ class Cells:
         )
 
 
+def pivots(formula: str, features: Sequence[Feature], clustered: Sequence[str]) -> np.ndarray:
+    """Return the columns of cells whose products with the others a fit needs."""
+    slopes = {frozenset(term) for each in parse_formula(formula).further for term in each.terms}
+    needed = [bool(clustered) or frozenset(each.term) in slopes for each in features]
+    return np.flatnonzero([True, *needed])
+
+
+def labels_of(levels: pd.Index, part: int = 0) -> list[str]:
+    """Spell one part of each level as a category with columns would."""
+    return list(map(label, np.asarray(levels.get_level_values(part))))
+
+
+def _typed_alike(parts: Sequence[pd.Index]) -> list[pd.Index]:
+    """Read levels that one part holds as text as the dates or fractions that another holds."""
+    if all(each.nlevels == 1 and each.dtype == parts[0].dtype for each in parts):
+        return list(parts)
+    frames = [each.to_frame(index=False) for each in parts]
+    for name in frames[0]:
+        dtypes = [frame[name].dtype for frame in frames if frame[name].dtype.kind in "fMb"]
+        for frame in frames if dtypes else ():
+            if frame[name].dtype.kind == "O":
+                values = comparable(np.asarray(frame[name]), dtypes[0])
+                if dtypes[0].kind == "b":
+                    values = values.map({"True": True, "False": False})
+                if not values.hasnans:
+                    frame[name] = values
+    return [frame.set_index(list(frame)).index for frame in frames]
+
+
 def require_room(needed: float, n_cells: int) -> None:
     require_memory(
         needed,
@@ -169,7 +214,9 @@ def add_cells(
     pivots: np.ndarray,
 ) -> Cells:
     """Return the cells of all `parts`, given the places of their `units` and `columns` in all."""
-    united = [unite(list(each)) for each in zip(*(part.levels for part in parts), strict=True)]
+    united = [
+        unite(_typed_alike(each)) for each in zip(*(part.levels for part in parts), strict=True)
+    ]
     orders = zip(*(part.orders for part in parts), strict=True)
     whole = Cells(
         tuple(levels for levels, _ in united),

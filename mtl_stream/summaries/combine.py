@@ -13,13 +13,12 @@ from mtl_stream.errors import DataError
 from mtl_stream.formula.features import Levels, keys_as, sort_levels
 from mtl_stream.formula.ranking import Found
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.summaries.cells import add_cells
+from mtl_stream.summaries.cells import add_cells, pivots
 from mtl_stream.summaries.census import add_losses
 from mtl_stream.summaries.moments import pair_places
 from mtl_stream.summaries.summaries import (
     Summaries,
     check_levels,
-    pivots,
     require_for_units,
     stored_features,
 )
@@ -118,7 +117,8 @@ def combine(parts: Sequence[Summaries], cell_bytes: float = np.inf) -> Summaries
         if log_weight is not None and part.log_weight is not None:
             np.add.at(log_weight, rows, part.log_weight)
     cells = None
-    if own := [part.cells for part in parts if part.cells]:
+    if keys := totals.keys:
+        own = [part.cells.keyed(list(map(part.keys.index, keys))) for part in parts if part.cells]
         kept = pivots(totals.formula, features, totals.clustered)
         cells = add_cells(own, places, stored, c, kept).within(m, c, cell_bytes)
         check_levels(parse_formula(totals.formula), list(map(len, cells.levels)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError, ModelError
+from mtl_stream.formula.absorbing import unabsorbed
 from mtl_stream.formula.bases import check_same
 from mtl_stream.formula.expressions import parse_filter
 from mtl_stream.formula.terms import parse_formula
@@ -112,18 +113,17 @@ def unite_grids(
 def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
     first = parts[0]
     holder: dict[str, int] = {}
-    keys = [parse_formula(part.formula).keys() for part in parts]
     for number, part in enumerate(parts, 1):
         if not parse_formula(part.formula).same_model(parse_formula(first.formula)):
             raise ModelError(
-                f"Summaries 1 and {number} are of different models: {first.formula!r} and "
-                f"{part.formula!r}. Summarize all the data with one formula."
+                f"Summaries 1 and {number} are of different models: {unabsorbed(first.formula)!r} "
+                f"and {unabsorbed(part.formula)!r}. Summarize all the data with one formula."
             )
         first.check_alike(part.weights, part.estimates, f"number {number}")
-        if first.clustered != part.clustered or keys[0] != keys[number - 1]:
+        if set(first.clustered) != set(part.clustered):
             raise ModelError(
-                f"Summaries 1 and {number} differ in clustered, or in the order of their further "
-                "factors. Summarize all the data in one way."
+                f"Summaries 1 and {number} differ in clustered: {list(first.clustered)} and "
+                f"{list(part.clustered)}. Summarize all the data in one way."
             )
         check_same(first.constants, part.constants, f"Summaries 1 and {number}")
         for token in part.digests:

@@ -1,24 +1,27 @@
 """The per-unit statistics that stand in for the rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mtl_stream.errors import CrowdedError, DataError, FormulaError, LimitError, ModelError, suggest
-from mtl_stream.formula.absorbing import MAX_ABSORBED, absorbed, absorbing
+from mtl_stream.formula.absorbing import MAX_ABSORBED, absorbed, absorbing, unabsorbed
 from mtl_stream.formula.bases import Constants, check_same, constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.formula.features import Feature, Levels, expand, keys_as
 from mtl_stream.formula.ranking import only, ranking_to_json, with_ranking
-from mtl_stream.formula.terms import Formula, key_name, parse_formula
+from mtl_stream.formula.terms import Formula, Key, key_name, parse_formula
 from mtl_stream.io import stores
 from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.memory import require_memory
 from mtl_stream.options import checked
-from mtl_stream.summaries.cells import Cells
+from mtl_stream.summaries.cells import Cells, pivots
 from mtl_stream.summaries.census import TOO_FEW, Census, Losses, add_losses, decode_census
+from mtl_stream.summaries.expanding import Expansion, unit_moments
 from mtl_stream.summaries.moments import Moments, pair_places
 
 if TYPE_CHECKING:
@@ -39,13 +42,6 @@ def stored_features(formula: str, levels: Levels) -> list[Feature]:
     """Return the c columns of summaries: every level of every term, and last the response."""
     parsed = parse_formula(formula)
     return [*expand(parsed.terms, levels), Feature(((parsed.response, None),))]
-
-
-def pivots(formula: str, features: Sequence[Feature], clustered: Sequence[str]) -> np.ndarray:
-    """Return the columns of cells whose products with the others a fit needs."""
-    slopes = {frozenset(term) for each in parse_formula(formula).further for term in each.terms}
-    needed = [bool(clustered) or frozenset(each.term) in slopes for each in features]
-    return np.flatnonzero([True, *needed])
 
 
 def check_levels(formula: Formula, sizes: Sequence[int]) -> None:
@@ -92,13 +88,18 @@ class Summaries(Census):
     def features(self) -> list[Feature]:
         return stored_features(self.formula, self.levels)
 
+    @property
+    def keys(self) -> list[Key]:
+        """What the levels of `cells` are of."""
+        return parse_formula(self.formula).keys(self.clustered)
+
     def __repr__(self) -> str:
         if self.estimates:
             counts = f"{self.n_rows:,} estimates from {self.n_units:,} units"
             return f"Summaries of {self.formula}\n  {counts}"
         weighted = f", weighted by {self.weights}" if self.weights else ""
         return (
-            f"Summaries of {self.formula}\n"
+            f"Summaries of {unabsorbed(self.formula)}\n"
             f"  {self.n_rows:,} rows in {self.n_units:,} units{weighted}; "
             f"{self.n_dropped:,} rows dropped\n"
             f"  {self.mean.shape[1]} columns, {self.nbytes / 1e3:,.1f} kB"
@@ -107,6 +108,23 @@ class Summaries(Census):
     def grouped(self, threads: int = 1) -> "Summaries":
         """Return the summaries with any cells sorted and folded."""
         return replace(self, cells=self.cells and self.cells.grouped(self.n_units, threads))
+
+    def expanded(self, formula: str) -> "Summaries":
+        """Return the summaries of a `formula` that absorbs less than ours."""
+        ours, theirs = parse_formula(self.formula), parse_formula(formula)
+        if not self.cells or set(ours.further) == set(theirs.further):
+            return self
+        new = Expansion(self.cells, self.keys, set(theirs.factors) - set(ours.factors))
+        result = replace(self, formula=formula, levels={**self.levels, **new.levels}, cells=None)
+        features, find = result.features, partial(self.places, levels=self.levels)
+        piece = new.piece(features, find, self.n_units)
+        mean, cross = unit_moments(piece, self.weight)
+        old = pair_places(find(features), self.mean.shape[1])[np.triu_indices(len(features))]
+        cross[:, old >= 0] = self.cross[:, old[old >= 0]]
+        kept = pivots(formula, features, self.clustered)
+        cells = replace(self.cells, pieces=[piece], pivots=kept, is_grouped=False)
+        cells = cells.keyed(list(map(self.keys.index, result.keys)))
+        return replace(result, mean=mean, cross=cross, cells=cells if result.keys else None)
 
     def check_alike(self, weights: str | None, estimates: bool, others: str) -> None:
         """Refuse to be used with `others`, which have these properties, if ours differ."""
@@ -258,9 +276,13 @@ class Summaries(Census):
 
     def _without_units_under(self, size: int) -> "Summaries":
         if size > 1 and self.cells:
+            with suppress(LimitError):
+                if not (plain := self.expanded(unabsorbed(self.formula))).cells:
+                    return plain._without_units_under(size)
             raise ModelError(
                 "min_unit_size cannot protect these summaries: they hold sums for each unit and "
-                "level, which may be of one row. Summarize without further factors or clustered."
+                "level, which may be of one row. Summarize without further bars, absorbed terms "
+                "and clustered."
             )
         kept = self.count >= size
         losses = self.losses if size <= 1 else replace(self.losses, units=None)

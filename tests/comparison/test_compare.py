@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ import mtl_stream as mtl
 from mtl_stream.comparison import process
 from mtl_stream.comparison.result import Comparison, Run
 from mtl_stream.datasets import simulate
+from tests.support.periods import ABSORBED, CROSSED, PLAIN, weekly
 
 # No main guard, and a ballast that a forked or mismeasured child would report as its own.
 SCRIPT = """
@@ -114,3 +116,16 @@ def test_the_table_shows_a_disagreement(truth):
     assert ["seconds", "0.50", "2.00", "4.0x"] in lines
     assert ["peak", "memory,", "MB", "200", "1,000", "5.0x"] in lines
     assert "The labels differ" in str(result)
+
+
+def test_further_factors_are_refused_unless_they_can_be_columns(monkeypatch):
+    def run_here(job, client=None):
+        return SimpleNamespace(run=Run(job.fit(), 1.0, 1, 0.0), warnings=[])
+
+    monkeypatch.setattr("mtl_stream.comparison.compare.run_apart", run_here)
+    formula = "y ~ factor(week) + g + x + (1 + z | u)"
+    assert mtl.compare(weekly(), formula, **PLAIN).max_abs_difference < 1e-4
+    with pytest.raises(mtl.LimitError, match=r"cannot absorb factor\(week\)"):
+        mtl.compare(weekly(6, 201), ABSORBED, **PLAIN)
+    with pytest.raises(mtl.FormulaError, match=r"cannot fit \(1 \| week\)"):
+        mtl.compare(weekly(), CROSSED)

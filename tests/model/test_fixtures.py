@@ -17,6 +17,15 @@ def stores(request, tmp_path):
     return tmp_path
 
 
+def load_as_saved(stores, name):
+    fit = mtl.load(stores / f"{name}.zarr")
+    table = pd.read_csv(stores / f"{name}-coefficients.csv", dtype={"subgroup": "Int64"})
+    pd.testing.assert_frame_equal(fit.coef_table(), table)
+    predictions = pd.read_csv(stores / f"{name}-predictions.csv")
+    np.testing.assert_allclose(fit.predict(stores / "rows.zarr", interval=0.9), predictions)
+    return fit
+
+
 def test_summaries_equal_those_of_the_stored_rows(stores):
     saved = mtl.load(stores / "summaries.zarr")
     fresh = mtl.summarize(stores / "rows.zarr", saved.formula, weights="w")
@@ -27,10 +36,14 @@ def test_summaries_equal_those_of_the_stored_rows(stores):
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial"])
 def test_fits_give_what_they_gave_when_saved(stores, family):
-    fit = mtl.load(stores / f"{family}.zarr")
-    table = pd.read_csv(stores / f"{family}-coefficients.csv", dtype={"subgroup": "Int64"})
-    pd.testing.assert_frame_equal(fit.coef_table(), table)
-    predictions = pd.read_csv(stores / f"{family}-predictions.csv")
-    np.testing.assert_allclose(fit.predict(stores / "rows.zarr", interval=0.9), predictions)
+    fit = load_as_saved(stores, family)
     assert fit.to_xarray().attrs["family"] == family
     assert "320 rows in 16 units" in fit.summary()
+
+
+@pytest.mark.parametrize("stores", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_further_factors_load(stores):
+    fit, saved = load_as_saved(stores, "further"), mtl.load(stores / "cells.zarr")
+    assert fit.effects("site").shape == (8, 2)
+    fresh = mtl.fit(stores / "rows.zarr", saved.formula, clustered="site")
+    pd.testing.assert_frame_equal(mtl.fuse(saved).coef_table(), fresh.coef_table())

@@ -13,6 +13,7 @@ import pytest
 
 import mtl_stream as mtl
 from tests.support import ROOT
+from tests.support.periods import ABSORBED, assert_same_fit, plain, weekly
 from tests.support.summary_checks import FORMULA, Blocks, assert_same, sales, write_zarr
 
 distributed = pytest.importorskip("distributed")
@@ -69,6 +70,18 @@ def test_an_address_a_checkpoint_and_an_error_from_a_worker(cluster, tmp_path):
     assert_same(found, mtl.summarize(sales(), FORMULA))
     with pytest.raises(mtl.DataError, match=r"'log\(day\)' has an infinite"):
         mtl.summarize(path, "y ~ log(day) + (1 | store)", scheduler=address, progress=max)
+
+
+def test_further_factors_on_workers(cluster, tmp_path, monkeypatch):
+    rows, formula = weekly().sort_values("week"), ABSORBED + " + (1 | site)"
+    path, expected = write_zarr(rows.drop(columns="g"), tmp_path), plain(rows, formula)
+    with distributed.Client(cluster):
+        assert_same_fit(plain(path, formula), expected)
+        monkeypatch.setattr("mtl_stream.api.cell_room", lambda: 1000)
+        assert_same_fit(spilled := plain(path, formula), expected)
+        lazy = expected.predict(dd.from_pandas(rows.reset_index(), 2)).compute()
+    assert spilled.n_passes == 2
+    np.testing.assert_allclose(lazy, expected.predict(rows))
 
 
 def test_prediction_on_workers_and_from_data_that_they_hold(cluster, tmp_path):
