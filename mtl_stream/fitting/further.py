@@ -214,8 +214,9 @@ class FurtherSupplier(SummarySupplier):
             errors.beyond(point),
         )
         kinds = dict(zip(("clustered", "errors"), sandwich.errors(sigma2, model), strict=True))
+        portions = errors.random_portions(point)
         kinds = {
-            name: errors.with_few_levels(each, point, basis)
+            name: errors.with_few_levels(each, portions, basis, grow=name != "model")
             for name, each in (kinds | {"model": model}).items()
         }
         if levels.clusters:

@@ -27,8 +27,8 @@ from mtl_stream.summaries.summaries import Summaries
 _WIDE = 3.0
 # Effects that take less of the residual variance than this are as good as known after one solve.
 _SLIGHT = 0.005
-# Tolerances in the deviance: of a fit that only the search uses, of the last, and of a quick last.
-ROUGH, _CLOSE, _EXACT = 0.1, 1e-3, 1e-9
+# Tolerances in the deviance: of a fit that only the search uses, of the last, and with exact blocks.
+ROUGH, _CLOSE, _EXACT = 0.1, 1e-3, 1e-7
 _QUICK = 0.01  # exact blocks that take more of their budget than this serve the last steps only
 _FIRST = 100.0  # of the first solve, whose variances are only guesses
 
@@ -137,7 +137,7 @@ class Levels:
         rows, loadings = evidence.forms.rows, table.working(evidence.basis)
         products = np.einsum("cjm,cam->jam", rows, rows[:, : len(rows)], order="C")
         blocks = self._quick if tolerance == ROUGH else self._blocks
-        tolerance = tolerance or (_EXACT if self._quick.exact else _CLOSE)
+        tolerance = tolerance or (_EXACT if blocks.exact else _CLOSE)
         return Setting(table, blocks, loadings, evidence.weight, products, part.outliers, tolerance)
 
     def _keep(self, point: Joint, part: Part) -> Joint:

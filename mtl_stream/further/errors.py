@@ -1,12 +1,14 @@
 """The errors of alpha and beta beside further effects, and clustered by other columns."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mtl_stream.further import kernels
 from mtl_stream.further.joint import Joint
+from mtl_stream.further.table import runs
 from mtl_stream.mixed.basis import Basis, square_root
 from mtl_stream.mixed.sandwich import Beyond, Errors
 
@@ -25,25 +27,40 @@ def beyond(point: Joint) -> Beyond:
     return Beyond(*point.leverage, root @ root.T)
 
 
-def _random_parts(point: Joint) -> list[tuple[np.ndarray, float]]:
-    """Return each random factor's part (D, D) of the covariance, with its degrees of freedom."""
-    roots = point.table.split(covariance(point) @ point.solved.effects[:-1])
-    return [
-        (point.sigma2 * np.einsum("ial,jal->ij", root, root), point.degrees_of_freedom(number)[1])
-        for number, root in enumerate(roots)
-        if point.roots[number] is not None
-    ]
+class Portion(NamedTuple):
+    """The part of the covariance of alpha and beta that rests on one factor's variance."""
+
+    covariance: np.ndarray  # (D, D)
+    df: float
+    growth: float = 0.0  # the share by which plugging that variance in understates it
 
 
-def with_few_levels(errors: Errors, point: Joint, basis: Basis) -> Errors:
-    """Lower the degrees of freedom, as Satterthwaite does, where a random factor has a share."""
-    total = np.maximum(np.diag(basis.covariance(errors.covariance)), 1e-300)
+def random_portions(point: Joint) -> list[Portion]:
+    """Return each random factor's.
+
+    Its r columns' correlations are estimated from n levels. As in a growth curve model, that adds
+    (r - 1) / (n - r - 1) to an estimate's variance, and takes as much from what is shown of it.
+    """
+    found = []
+    for number, root in enumerate(point.table.split(covariance(point) @ point.solved.effects[:-1])):
+        if point.roots[number] is not None:
+            (r, n), part = root.shape[1:], point.sigma2 * np.einsum("ial,jal->ij", root, root)
+            growth = (1 + (r - 1) / max(n - r - 1, 1)) ** 2 - 1
+            found.append(Portion(part, point.degrees_of_freedom(number)[1], growth))
+    return found
+
+
+def with_few_levels(
+    errors: Errors, portions: Sequence[Portion], basis: Basis, *, grow: bool
+) -> Errors:
+    """Lower the degrees of freedom, as Satterthwaite does, where `portions` have a share."""
+    whole = errors.covariance + sum(grow * each.growth * each.covariance for each in portions)
+    total = np.maximum(np.diag(basis.covariance(whole)), 1e-300)
     rest, doubt = np.ones(len(total)), np.full(len(total), 1e-300)
-    for part, df in _random_parts(point):
-        share = np.minimum(np.diag(basis.covariance(part)) / total, 1.0)
+    for part, df, growth in portions:
+        share = np.minimum((1 + grow * growth) * np.diag(basis.covariance(part)) / total, 1.0)
         rest, doubt = rest - share, doubt + share**2 / df
-    df = 1 / (doubt + np.maximum(rest, 0.0) ** 2 / errors.df)
-    return Errors(errors.covariance, np.maximum(df, 1.0))
+    return Errors(whole, np.maximum(1 / (doubt + np.maximum(rest, 0.0) ** 2 / errors.df), 1.0))
 
 
 def _sums(codes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -111,14 +128,9 @@ def clustered_by(point: Joint, keys: Sequence[int], added: np.ndarray) -> Errors
     given = *system.given, point.loadings, point.shares, -point.solved.effects, out, sums
     weight, used = system.given[0][1], q - np.einsum("aam->m", system.passed)
     for piece, starts in zip(table.pieces, table.starts, strict=True):
-        cuts = np.unique(starts.searchsorted(np.arange(0, starts[-1], _SCORE_VALUES // (size + 1))))
-        for first, last in zip(cuts, [*cuts[1:], len(starts) - 1], strict=True):
-            if len(own := starts[first : last + 1]) < 2:
-                continue
-            rows, places = (
-                np.empty((size + 1, own[-1] - own[0])),
-                table.place[piece.keys[0, own[:-1]]],
-            )
+        for own in runs(starts, _SCORE_VALUES // (size + 1)):
+            rows = np.empty((size + 1, own[-1] - own[0]))
+            places = table.place[piece.keys[0, own[:-1]]]
             kernels.sweep((*piece, own), *given, rows)
             residual = np.tensordot(tail, sums[:, :, places], 1) * (places >= 0)
             effect = np.einsum("abm,bm->am", system.gain[:, :, places], residual)
@@ -147,5 +159,5 @@ def clustered_by(point: Joint, keys: Sequence[int], added: np.ndarray) -> Errors
     # A difference of sums of squares can come out negative in some direction.
     root = square_root(inverse)
     half = root @ square_root(root @ meat @ root)
-    total = half @ half.T + added + sum(part for part, _ in _random_parts(point))
+    total = half @ half.T + added + sum(each.covariance for each in random_portions(point))
     return Errors(total, np.full(size, fewest - 1.0 if fewest > 1 else np.nan))

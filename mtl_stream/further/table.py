@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +24,12 @@ class Factor(NamedTuple):
     loadings: np.ndarray  # (r, 1 + c) of the user's columns
     free: np.ndarray  # (levels,) False for a reference level, whose effect is zero
     white: np.ndarray | None  # (r, r) the columns times this are whitened; None if it is absorbed
+
+
+def runs(starts: np.ndarray, n_rows: int) -> list[np.ndarray]:
+    """Cut the `starts` of a piece into those of runs of whole units, of about `n_rows` each."""
+    cuts = np.unique(np.append(starts.searchsorted(range(0, starts[-1], n_rows)), len(starts) - 1))
+    return [starts[first : last + 1] for first, last in pairwise(cuts.tolist())]
 
 
 @dataclass(frozen=True, eq=False)
