@@ -179,9 +179,9 @@ def fit(
 ) -> Fit:
     """Read the rows, find the subgroups and estimate the model. Return a `Fit`.
 
-    `family` is "gaussian", "binomial" or "poisson", or a mapping from each unit to one of them.
-    `progress` follows the rows, as in `summarize`, and `search_progress` is `fuse`'s `progress`.
-    Those two describe the other options.
+    `family` is "gaussian", "binomial", "poisson" or "negative_binomial", or a mapping from each
+    unit to one of them. `progress` follows the rows, as in `summarize`, and `search_progress` is
+    `fuse`'s `progress`. Those two describe the other options.
 
     >>> mtl.fit(rows, "y ~ x1 + (0 + z1 | unit)").n_subgroups
     2

@@ -1,4 +1,4 @@
-"""The distributions of a response, each with its canonical link."""
+"""The distributions of a response, each with its link."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-GAUSSIAN, BINOMIAL, POISSON = range(3)  # what the kernels know the families by
+GAUSSIAN, BINOMIAL, POISSON, NEGATIVE_BINOMIAL = range(4)  # what the kernels know them by
+DISPERSED = (GAUSSIAN, NEGATIVE_BINOMIAL)  # these have a parameter phi for their variance
+COUNTS = (POISSON, NEGATIVE_BINOMIAL)
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,15 @@ def _logistic_mean(eta: np.ndarray, variance: np.ndarray) -> np.ndarray:
     return total
 
 
+def _count_mean(eta: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return np.exp(eta + variance / 2)
+
+
 FAMILIES = {
     "gaussian": Family(GAUSSIAN, lambda eta: eta, lambda eta, variance: eta),
     "binomial": Family(BINOMIAL, expit, _logistic_mean),
-    "poisson": Family(POISSON, np.exp, lambda eta, variance: np.exp(eta + variance / 2)),
+    "poisson": Family(POISSON, np.exp, _count_mean),
+    "negative_binomial": Family(NEGATIVE_BINOMIAL, np.exp, _count_mean),
 }
 
 

@@ -11,10 +11,16 @@ _INTERVAL = 0.01
 
 
 class Stages:
-    """Seconds and peak resident bytes of this process, by stage. A repeated stage adds up."""
+    """Seconds and peak resident bytes of this process, by stage. A repeated stage adds up.
+
+    A stage's seconds leave out those of any that is measured within it.
+    """
 
     def __init__(self) -> None:
         self.records: dict[str, dict[str, float]] = {}
+
+    def _seconds(self) -> float:
+        return sum(record["seconds"] for record in self.records.values())
 
     @contextmanager
     def measure(self, stage: str) -> Iterator[None]:
@@ -29,11 +35,12 @@ class Stages:
                 look()
 
         watcher, start = threading.Thread(target=watch, daemon=True), time.perf_counter()
+        within = self._seconds()
         watcher.start()
         try:
             yield
         finally:
-            record["seconds"] += time.perf_counter() - start
+            record["seconds"] += time.perf_counter() - start - (self._seconds() - within)
             over.set()
             watcher.join()
             look()

@@ -1,6 +1,7 @@
 """Time the estimators beside their peers. `benchmark.py` runs these and checks the answers."""
 
 import subprocess
+import time
 import warnings
 
 import checkout  # noqa: F401
@@ -140,6 +141,17 @@ def glm(options):
             {"fit": peer, "time": seconds(elapsed), "against ours": f"{elapsed / ours:.0f}x"}
         )
     return rows
+
+
+def many_glm(options):
+    """A default logistic fit of 200,000 units of 20 rows in 2 subgroups, from a DataFrame."""
+    scenario = glm_scenarios.Scenario(("binomial",), 200_000, 20, 2, 0.0, gap=3.0, psi=0.2)
+    data, formula = glm_scenarios.draw(scenario, 0).data, glm_scenarios.FORMULA
+    mtl.fit(data[:100_000], formula, family="binomial")  # loads the kernels
+    start = time.process_time()
+    elapsed, fit = best_of(lambda: mtl.fit(data, formula, family="binomial"), 1)
+    times = {"time": seconds(elapsed), "CPU time": seconds(time.process_time() - start)}
+    return [{"units": "200,000", **times, "sizes": ", ".join(map(str, fit.sizes))}]
 
 
 def large_glm(options):

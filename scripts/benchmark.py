@@ -70,6 +70,7 @@ SECTIONS = {
         bench_factors.large_factors,
         bench_models.glm,
         bench_models.large_glm,
+        bench_models.many_glm,
         bench_steps.steps,
         bench_steps.command,
     )

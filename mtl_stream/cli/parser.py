@@ -146,7 +146,11 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _add_source(parser, summaries=True)
     _add_reading(parser)
     add = _add_fusing(parser)
-    add("--family", choices=["gaussian", "binomial", "poisson"], help="default: gaussian")
+    add(
+        "--family",
+        choices=["gaussian", "binomial", "poisson", "negative_binomial"],
+        help="default: gaussian",
+    )
     add("--families", metavar="FILE", help="each unit's family: the unit's columns, and family")
     add("--labels", metavar="FILE", help="known subgroups: the unit's columns, and subgroup")
     add("--holdout", metavar="DATA", help="choose the number of subgroups on these other rows")

@@ -143,7 +143,7 @@ def estimate(
         loglik=float(loglik + gain),
         singular=fitted.singular,
         converged=fitted.converged,
-        # Other families (which use no REML) iterate on new units, and a free one would run off.
+        # In other families (which use no REML) a free unit with one outcome would run off.
         seeks_outliers=members.seeks_outliers and known.restricted,
     )
     return Estimate(solution, partial(finish, spread))

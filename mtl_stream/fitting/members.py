@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from mtl_stream.mixed.forms import Forms
-from mtl_stream.mixed.gls import Membership, indicator
+from mtl_stream.mixed.gls import Membership, indicator, solve_gls
 from mtl_stream.mixture.joining import Partition, find_subgroups
 from mtl_stream.mixture.likelihood import Mixture, Posterior, posterior
 from mtl_stream.mixture.tiers import cut_tiers, tier_mixture
@@ -59,14 +59,21 @@ class Members:
         return cls(labels, membership, membership, *Partition.unjoined(size, len(labels)))
 
     @classmethod
-    def of(cls, forms: Forms, grouping: Grouping, purpose: Purpose) -> "Members":
+    def of(
+        cls, forms: Forms, grouping: Grouping, purpose: Purpose, found: Posterior | None = None
+    ) -> "Members":
+        """`found` is the mixture's posterior, where more than the forms is known of it."""
         if not isinstance(grouping, Mixture):
             return cls.certain(grouping)
-        found, size = posterior(forms, grouping), grouping.n_subgroups
+        shape = grouping
+        if found and purpose.most:  # the forms may see a component's units nearer than they are
+            slopes = solve_gls(forms.weigh(grouping.factor), found.membership).slopes
+            shape = replace(grouping, alpha=slopes @ np.append(-grouping.beta, 1.0))
+        found, size = found or posterior(forms, grouping), grouping.n_subgroups
         partition = Partition.unjoined(size, forms.n_units)
         labels = found.membership.argmax(axis=0)
         if purpose.most:
-            partition = find_subgroups(grouping.sees(forms), grouping, labels, purpose.most)
+            partition = find_subgroups(grouping.sees(forms), shape, labels, purpose.most)
         elif purpose.asked and (
             found.membership.max(axis=1).min() < _SURE
             or np.bincount(labels, minlength=size).min() < purpose.least

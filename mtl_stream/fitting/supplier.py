@@ -2,15 +2,15 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from mtl_stream.errors import ConvergenceWarning, LimitError, ModelError
 from mtl_stream.fitting.cautions import about_contrasts, about_levels
-from mtl_stream.fitting.estimate import Estimate, Fitter, Weighing, estimate, fit_units
+from mtl_stream.fitting.estimate import estimate, fit_units
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Members, Purpose
@@ -21,6 +21,7 @@ from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.memory import require_memory
 from mtl_stream.mixed.basis import Basis, CollinearError
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
+from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import ConfoundedError
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture
@@ -38,48 +39,43 @@ from mtl_stream.summaries.summaries import Summaries
 MAX_COEFFICIENTS = 4000
 
 
-class Settled(NamedTuple):
-    grouping: Grouping  # at its exact maximum, with the subgroups in the order given
-    estimate: Estimate
-    unconverged: str  # the iteration that reached its cap, if one did
-
-
-def settle(
-    evidence: Evidence,
-    known: Known,
-    weighing: Weighing | None,
-    grouping: Grouping,
-    purpose: Purpose,
-    fitter: Fitter = fit_units,
-) -> Settled:
-    """Estimate the model for one grouping."""
-    forms, unconverged = evidence.forms, ""
-    if not isinstance(grouping, Mixture):
-        if (grouping.max() + 1) * forms.q > MAX_COEFFICIENTS:
-            raise LimitError(
-                f"{grouping.max() + 1:,} subgroups of {forms.q} coefficients are past the limit "
-                f"of {MAX_COEFFICIENTS:,} coefficients. Use fewer subgroups."
-            )
-    elif grouping.n_subgroups == 1 and not purpose.most:
-        grouping = np.zeros(forms.n_units, int)
-    elif grouping.n_subgroups > 1:
+def check_grouping(forms: Forms, grouping: Grouping) -> None:
+    """Refuse a grouping that is too large to estimate."""
+    if isinstance(grouping, Mixture):
         require_memory(
-            40 * grouping.n_subgroups * forms.n_units,
+            40 * grouping.n_subgroups * forms.n_units * (grouping.n_subgroups > 1),
             "Each unit's membership",
             "Give n_subgroups, or use fewer units.",
         )
-        grouping, converged = polish(forms, known, grouping)
-        unconverged = "" if converged else "The mixture of subgroups"
+    elif (grouping.max() + 1) * forms.q > MAX_COEFFICIENTS:
+        raise LimitError(
+            f"{grouping.max() + 1:,} subgroups of {forms.q} coefficients are past the limit "
+            f"of {MAX_COEFFICIENTS:,} coefficients. Use fewer subgroups."
+        )
+
+
+@contextmanager
+def naming_confounded(evidence: Evidence) -> Iterator[None]:
     try:
-        found = estimate(evidence, known, weighing, Members.of(forms, grouping, purpose), fitter)
+        yield
     except ConfoundedError as error:
         raise ModelError(
-            f"{evidence.terms[forms.q + error.args[0]]!r} does not vary within the subgroups, so "
-            "its effect cannot be told from theirs. Drop it from the formula."
+            f"{evidence.terms[evidence.forms.q + error.args[0]]!r} does not vary within the "
+            "subgroups, so its effect cannot be told from theirs. Drop it from the formula."
         ) from None
-    return Settled(
-        grouping, found, unconverged or "The search for Psi" * (not found.solution.converged)
-    )
+
+
+def arrange(
+    forms: Forms, known: Known, grouping: Grouping, purpose: Purpose
+) -> tuple[Members, str]:
+    """Return the members at a grouping's exact maximum, and the iteration that reached its cap."""
+    check_grouping(forms, grouping)
+    converged = True
+    if isinstance(grouping, Mixture) and grouping.n_subgroups > 1:
+        grouping, converged = polish(forms, known, grouping)
+    elif isinstance(grouping, Mixture) and not purpose.most:
+        grouping = np.zeros(forms.n_units, int)
+    return Members.of(forms, grouping, purpose), "" if converged else "The mixture of subgroups"
 
 
 def warn_unconverged(iteration: str) -> None:
@@ -180,7 +176,10 @@ class Supplier(ABC):
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         """Return the solution for a grouping, and the iteration that did not converge, if any."""
         with self.stages.measure("variance components"):
-            _, found, unconverged = settle(*self._prepared, grouping, purpose, self._fitter)
+            evidence, known, weighing = self._prepared
+            members, unconverged = arrange(evidence.forms, known, grouping, purpose)
+            with naming_confounded(evidence):
+                found = estimate(evidence, known, weighing, members, self._fitter)
             solution = found.finished()
         if self.sample.estimates:  # their covariances are known, so the model's errors hold
             solution = solution.with_errors(errors=solution.population.model)
@@ -189,7 +188,7 @@ class Supplier(ABC):
         if solution.units.probabilities is None or solution.mixture.view.size:  # it is REML's
             gain = Departures(self.sample.design, solution).log_jacobian
             solution = replace(solution, loglik=solution.loglik + gain)
-        return solution, unconverged
+        return solution, unconverged or "The search for Psi" * (not solution.converged)
 
     def cautions(self, solution: Solution) -> list[str]:
         """Return the findings about wild values and about the formula."""

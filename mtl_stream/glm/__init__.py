@@ -1,1 +1,1 @@
-"""Binary and count responses: a few passes, each giving one quadratic form a unit."""
+"""Binary and count responses, fitted on their marginal likelihood."""

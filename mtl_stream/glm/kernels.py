@@ -1,24 +1,74 @@
-"""Row-wise expectations of the log-likelihood y eta - b(eta), for a normal eta."""
+"""Each family's log-likelihood of a row, in one form: hits eta - trials b(eta).
+
+| family            | eta           | hits    | trials        | b(eta)         |
+| binomial          | log odds      | w y     | w             | log(1 + e^eta) |
+| poisson           | log mean      | w y     | w             | e^eta          |
+| negative binomial | log(mean phi) | w y     | w (y + 1/phi) | log(1 + e^eta) |
+| gaussian          | mean          | w y/phi | w / phi       | eta^2 / 2      |
+
+The exponential and the logarithm are polynomials here, since calls to the C library would keep
+the loops from vectorising.
+"""
+
+import math
 
 import numpy as np
 
 from mtl_stream.accelerate import kernel
-from mtl_stream.families import BINOMIAL, POISSON
+from mtl_stream.families import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
 
-# Five-point Gauss-Hermite quadrature: the nodes 0, +-NEAR and +-FAR, and their weights.
-_NEAR, _FAR = np.sqrt(5 - np.sqrt(10)), np.sqrt(5 + np.sqrt(10))
-_CENTRE, _NEAR_WEIGHT, _FAR_WEIGHT = 8 / 15, (7 + np.sqrt(40)) / 60, (7 - np.sqrt(40)) / 60
-_WEIGHTS = (_CENTRE, _NEAR_WEIGHT, _NEAR_WEIGHT, _FAR_WEIGHT, _FAR_WEIGHT)
-_WIDEST = 100.0  # a variance of eta beyond this would overflow, and means "unknown" as it is
+_EXP = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_ATANH = tuple((2 / power, 2 / (power - 2)) for power in range(23, 0, -4))
+_LARGEST = 300.0  # of an exponent, so that the square of the result is still finite
+# A row's least curvature, for a weight of 1. Its working response divides by it.
+LEAST_CURVE = 1e-12
+_BLOCK = 512
+N_BINS = 3
 
 
 @kernel
-def _odds_against(eta: float, variance: float) -> tuple[float, float, float, float, float]:
-    """Return exp(-eta) at the five nodes."""
-    deviation = np.sqrt(min(variance, _WIDEST))
-    centre = np.exp(-min(max(eta, -200.0), 200.0))
-    near, far = np.exp(_NEAR * deviation), np.exp(_FAR * deviation)
-    return centre, centre * near, centre / near, centre * far, centre / far
+def exp(x: float) -> float:
+    x = min(max(x, -_LARGEST), _LARGEST)
+    twos = np.rint(x * (1 / math.log(2)))
+    rest, total = x - twos * math.log(2), 0.0
+    for coefficient in _EXP:
+        total = total * rest + coefficient
+    return total * np.int64((np.int64(np.int32(twos)) + 1023) << 52).view(np.float64)
+
+
+@kernel
+def cumulants(family: int, own: int, size: int, table: np.ndarray) -> None:
+    """From the first `size` etas in `table[0]`, put b, b' and b'' in its next three rows.
+
+    The first `own` are of `family`, and the rest are normal.
+    """
+    own = 0 if family == GAUSSIAN else own
+    for j in range(np.uint64(own), np.uint64(size)):
+        table[1, j], table[2, j], table[3, j] = table[0, j] ** 2 / 2, table[0, j], 1.0
+    if family == POISSON:
+        for j in range(own):
+            table[1, j] = table[2, j] = table[3, j] = exp(table[0, j])
+        return
+    for j in range(own):  # two short loops run faster than one whose steps wait for each other
+        table[3, j] = exp(-abs(table[0, j]))
+    for j in range(own):
+        eta, odds = table[0, j], table[3, j]
+        both = 1.0 / ((1.0 + odds) * (2.0 + odds))
+        likelier, ratio = (2.0 + odds) * both, odds * (1.0 + odds) * both
+        square, even, odd = ratio * ratio, 0.0, 0.0  # log(1 + odds) = 2 atanh(ratio)
+        for high, low in _ATANH:
+            even, odd = even * (square * square) + low, odd * (square * square) + high
+        table[1, j] = max(eta, 0.0) + (even + odd * square) * ratio
+        table[2, j] = likelier if eta > 0 else odds * likelier
+        table[3, j] = odds * likelier * likelier
+
+
+@kernel
+def canonical(family: int, y: float, weight: float, phi: float) -> tuple[float, float, float]:
+    """Return a row's hits and trials, and what a normal row's log-likelihood has besides."""
+    if family == GAUSSIAN:
+        return weight * y / phi, weight / phi, -weight * y * y / (2 * phi)
+    return weight * y, weight * (y + 1 / phi) if family == NEGATIVE_BINOMIAL else weight, 0.0
 
 
 @kernel
@@ -47,75 +97,26 @@ def add_unit_part(
 
 @kernel
 def linearise(
-    eta: np.ndarray,
-    variance: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
-    places: np.ndarray,
-    family: np.ndarray,
-    adjustments: np.ndarray,
-    slack: float,
-) -> None:
-    """Turn `eta` into the working response, and `weight` into the working weight.
+    family: int, phi: float, eta: np.ndarray, y: np.ndarray, weight: np.ndarray, out: np.ndarray
+) -> float:
+    """Return the rows' log-likelihood, less `normalising`, with `eta` on the scale of the link.
 
-    With m = E b'(eta) and w = E b''(eta), they are eta + (y - m) / w and weight w / dispersion.
-    `family` is (M,). `adjustments` (M, 3) holds each unit's shift of eta, pseudo-count for a
-    row of weight 1, and dispersion. A count's eta stays within `slack` above log(1 + y).
+    `out` (4, rows) receives each row's curvature h, its score over h, b''' / b'', and a bin from
+    0 to N_BINS - 1 within which that last ratio varies little.
     """
-    for row in range(len(eta)):
-        unit = np.uint32(places[row])
-        centre, pseudo = eta[row] + adjustments[unit, 0], adjustments[unit, 1]
-        mean, slope, target = centre, 1.0, y[row]
-        if family[unit] == BINOMIAL:
-            mean, slope = 0.0, 0.0
-            odds = _odds_against(centre, variance[row])
-            for node in range(5):
-                chance = 1.0 / (1.0 + odds[node])
-                mean += _WEIGHTS[node] * chance
-                slope += _WEIGHTS[node] * chance * chance * odds[node]
-            target += pseudo * (0.5 - mean)
-        elif family[unit] == POISSON:
-            lift = min(variance[row], _WIDEST) / 2
-            if centre + lift > slack:
-                centre = min(centre, np.log1p(y[row]) + slack - lift)
-            mean = slope = np.exp(centre + lift)
-            target += 0.5 * pseudo
-        # The floor shortens a step out of a flat tail, and leaves the solution where it is.
-        slope = max(slope, pseudo / max(abs(centre), 4.0), 1e-13)
-        eta[row] = centre + (target - mean) / slope
-        weight[row] *= slope / adjustments[unit, 2]
-
-
-@kernel
-def add_logliks(
-    out: np.ndarray,
-    eta: np.ndarray,
-    variance: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
-    z: np.ndarray,
-    places: np.ndarray,
-    family: np.ndarray,
-    first: np.ndarray,
-    steps: np.ndarray,
-) -> None:
-    """Add each row's weight E[y eta - b(eta)] to `out` (n,), for each of its unit's alternatives.
-
-    Unit i has the alternatives first[i] to first[i + 1], which add `steps` (n, q) to its theta.
-    """
-    for row in range(len(eta)):
-        unit = places[row]
-        for alternative in range(first[unit], first[unit + 1]):
-            centre = eta[row]
-            for a in range(len(z)):
-                centre += z[a, row] * steps[alternative, a]
-            if family[unit] == BINOMIAL:
-                odds = _odds_against(centre, variance[row])
-                value = (y[row] - 1.0) * centre - _CENTRE * np.log1p(odds[0])
-                value -= _NEAR_WEIGHT * np.log((1.0 + odds[1]) * (1.0 + odds[2]))
-                value -= _FAR_WEIGHT * np.log((1.0 + odds[3]) * (1.0 + odds[4]))
-            elif family[unit] == POISSON:
-                value = y[row] * centre - np.exp(min(centre + variance[row] / 2, 300.0))
-            else:
-                value = -0.5 * ((y[row] - centre) ** 2 + variance[row])
-            out[alternative] += weight[row] * value
+    table, total = np.empty((4, _BLOCK)), 0.0
+    shift = np.log(phi) if family == NEGATIVE_BINOMIAL else 0.0
+    bounded = family not in (GAUSSIAN, POISSON)
+    for start in range(0, len(eta), _BLOCK):
+        size, first = min(_BLOCK, len(eta) - start), np.uint64(start)
+        for j in range(np.uint64(size)):
+            table[0, j] = eta[first + j] + shift
+        cumulants(family, size, size, table)
+        for j in range(np.uint64(size)):
+            hits, trials, rest = canonical(family, y[first + j], weight[first + j], phi)
+            total += hits * table[0, j] - trials * table[1, j] + rest
+            out[0, first + j] = curve = trials * max(table[3, j], LEAST_CURVE)
+            out[1, first + j] = (hits - trials * table[2, j]) / curve
+            out[2, first + j] = 1 - 2 * table[2, j] if bounded else 1.0 * (family == POISSON)
+            out[3, first + j] = bounded * (1.0 * (table[0, j] > -1) + 1.0 * (table[0, j] > 1))
+    return total

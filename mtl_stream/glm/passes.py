@@ -1,9 +1,10 @@
-"""The passes over the rows: linearise the likelihood, or evaluate it."""
+"""The passes over the rows: a first that finds the units, and those that make the panel."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,21 +19,28 @@ from mtl_stream.formula.expressions import evaluate
 from mtl_stream.formula.features import label
 from mtl_stream.formula.ranking import Found, in_order
 from mtl_stream.formula.terms import parse_formula
-from mtl_stream.glm import kernels
-from mtl_stream.glm.belief import Alternatives, Belief
+from mtl_stream.glm import panel
+from mtl_stream.glm.condensing import Binner, Bins, condense
+from mtl_stream.glm.estimates import Centre
+from mtl_stream.glm.panel import Panel
 from mtl_stream.glm.response import (
     ResponseReader,
     TextResponseError,
     check_range,
     constants,
-    first_eta,
+    first_step,
 )
+from mtl_stream.memory import require_memory
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.accumulate import Accumulator
 from mtl_stream.streaming.passes import Pass, joined
 from mtl_stream.streaming.rows import Request, Rows
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries
+
+# A unit keeps its rows if it has this many or fewer: stand-ins would save little, and need a
+# likelihood that is nearly normal. In data of few rows, all but very large units keep theirs.
+_SMALL_ROWS, _FEW_ROWS = 32, 20_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class RowModel:
 
     request: Request
     family: np.ndarray  # (M,) codes, or (1,) for all units
-    units: pd.Index | None  # those that `family` and the beliefs go with
+    units: pd.Index | None  # those that `family` and the centres go with
     outcomes: Sequence[str]
     design: Design | None = None  # known after the first pass
 
@@ -58,94 +66,91 @@ class RowModel:
             raise DataError(f"family names no family for unit {unit}. Give it one.")
         return places
 
-    def predictors(
-        self, rows: Rows, places: np.ndarray, beliefs: Sequence[Belief]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield eta's mean and variance, and the centred z (q, rows), under each belief."""
+    def block(self, rows: Rows, finder: UnitFinder) -> panel.Block:
+        """Return rows as the likelihood takes them. Only here is anything added to eta."""
         assert self.design is not None
-        q, centre = len(self.design.heterogeneous), beliefs[0].centre
-        z, x = np.vsplit(self.design.matrix(rows.factors), [q])
-        z -= centre[:q, None]
-        for belief in beliefs:
-            eta = np.einsum("j,jn->n", belief.beta, x)
-            eta += (
-                belief.level
-                - belief.beta @ centre[q:]
-                + (0 if rows.offset is None else rows.offset)
-            )
-            variance = np.empty(len(eta))
-            kernels.add_unit_part(eta, variance, z, places, belief.theta, belief.covariance)
-            yield eta, variance, z
-
-
-@dataclass(frozen=True)
-class _Job:
-    """What one pass works out."""
-
-    adjustments: np.ndarray | None = None  # with these, it linearises; see `kernels.linearise`
-    belief: Belief | None = None  # about this, or else about each row's own response
-    slack: float = np.inf
-    probes: Sequence[Alternatives] = ()
+        assert rows.weights is not None
+        values = np.zeros((3, len(rows.y)))
+        values[0], values[1] = rows.y, rows.weights
+        offset = np.zeros(len(rows.y)) if rows.offset is None else rows.offset.copy()
+        return panel.Block(
+            self.places(finder, rows), self.design.matrix(rows.factors), offset, values
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class _Sums:
-    summaries: Summaries
-    logliks: list[np.ndarray]  # (n,) for each probe
-    constant: float
-    plain: Summaries  # of the response itself, in the first pass
+class First:
+    """What the first pass finds."""
+
+    working: Summaries  # of each row's working response about its own
+    plain: Summaries  # of the response itself
+    constant: float  # the terms of the log-likelihood that have no parameter
     proportions: bool  # some binomial row has both successes and failures
 
+    @classmethod
+    def pooled(cls, found: list["First | None"]) -> "First | None":
+        if len(parts := [part for part in found if part]) < len(found):
+            return None
+        return cls(
+            combine([part.working for part in parts]),
+            combine([part.plain for part in parts]),
+            sum(part.constant for part in parts),
+            any(part.proportions for part in parts),
+        )
 
-def _read(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums:
-    reader, family, constant, proportions = model.reader(), model.family, 0.0, False
-    accumulator = Accumulator(replace(model.request, weights="working weight"))
+
+def _read_first(model: RowModel, blocks: Iterator[Block]) -> First | None:
+    """Return None for a text response. A cluster would log an exception as a failure."""
+    reader, constant, proportions = model.reader(), 0.0, False
+    working = Accumulator(replace(model.request, weights="working weight"))
     plain = Accumulator(replace(model.request, weights=None))
     finder = None if model.units is None else UnitFinder(model.units)
-    logliks = [np.zeros(len(probe.steps)) for probe in job.probes]
-    probes = [pair for pair in zip(job.probes, logliks, strict=True) if len(pair[1])]
-    beliefs = [probe.belief for probe, _total in probes] + ([job.belief] if job.belief else [])
-    for rows in reader.usable(blocks):
-        y, weight, places = rows.y, rows.weights, model.places(finder, rows)
-        assert weight is not None
-        predictors = model.predictors(rows, places, beliefs)
-        for (probe, total), (eta, variance, z) in zip(probes, predictors, strict=False):
-            kernels.add_logliks(
-                total, eta, variance, y, weight, z, places, family, probe.first, probe.steps
-            )
-        if job.adjustments is None:
-            constant += constants(y, weight, family[places])
-            continue
-        if job.belief is None:
-            check_range(reader.formula, y, family[places], model.request.weights is not None)
-            plain.add(replace(rows, weights=None, offset=None))
-            eta, variance = first_eta(y, weight, family[places]), np.zeros(len(places))
-            proportions |= bool(((y > 0) & (y < 1) & (family[places] == BINOMIAL)).any())
-        else:
-            eta, variance, z = next(predictors)
-        kernels.linearise(eta, variance, y, weight, places, family, job.adjustments, job.slack)
-        accumulator.add(replace(rows, y=eta))
-    return _Sums(accumulator.finish(reader), logliks, constant, plain.finish(reader), proportions)
-
-
-def _add(found: list[_Sums | None]) -> _Sums | None:
-    if len(parts := [part for part in found if part]) < len(found):
-        return None
-    return _Sums(
-        combine([part.summaries for part in parts]),
-        [np.sum(arrays, axis=0) for arrays in zip(*(part.logliks for part in parts), strict=True)],
-        sum(part.constant for part in parts),
-        combine([part.plain for part in parts]),
-        any(part.proportions for part in parts),
-    )
-
-
-def _read_numbers(model: RowModel, job: _Job, blocks: Iterator[Block]) -> _Sums | None:
-    """As `_read`, but None for a text response. A cluster would log an exception as a failure."""
     try:
-        return _read(model, job, blocks)
+        for rows in reader.usable(blocks):
+            y, weight, family = rows.y, rows.weights, model.family[model.places(finder, rows)]
+            assert weight is not None
+            check_range(reader.formula, y, family, model.request.weights is not None)
+            constant += constants(y, weight, family)
+            proportions |= bool(((y > 0) & (y < 1) & (family == BINOMIAL)).any())
+            plain.add(replace(rows, weights=None, offset=None))
+            response, curve = first_step(family, y, weight)
+            working.add(replace(rows, y=response, weights=curve))
     except TextResponseError:
         return None
+    return First(working.finish(reader), plain.finish(reader), constant, proportions)
+
+
+class _Read(NamedTuple):
+    held: list[panel.Block]
+    bins: Bins
+    bounds: np.ndarray  # (2, q + p) each column's largest value, and minus its smallest
+
+    @classmethod
+    def pooled(cls, parts: list["_Read"]) -> "_Read":
+        held, bins, bounds = zip(*parts, strict=True)
+        return cls(joined(list(held)), Bins.pooled(list(bins)), np.max(bounds, axis=0))
+
+
+def _read(
+    model: RowModel, large: np.ndarray, centre: Centre, hold: bool, blocks: Iterator[Block]
+) -> _Read:
+    """Sum the rows of the units that are `large` (M,), and with `hold` keep the others'."""
+    assert model.design is not None
+    assert model.units is not None
+    names = [*model.design.heterogeneous, *model.design.common]
+    slot = (np.cumsum(large) - 1).astype(np.int32)
+    binner, held = Binner([*names, model.design.response], model.family, slot, centre), []
+    finder, bounds = UnitFinder(model.units), np.full((2, len(names)), -np.inf)
+    for rows in model.reader().usable(blocks):
+        block = model.block(rows, finder)
+        summed = large.take(block.unit)
+        if hold:
+            bounds = np.maximum(bounds, [block.columns.max(axis=1), -block.columns.min(axis=1)])
+            if not summed.all():
+                held.append(block.take(np.flatnonzero(~summed)))
+        if summed.any():
+            binner.add(block if summed.all() else block.take(np.flatnonzero(summed)))
+    return _Read(held, binner.finish(), bounds)
 
 
 def _levels(model: RowModel, blocks: Iterator[Block]) -> list[Found]:
@@ -165,18 +170,17 @@ class Passes:
 
     def __init__(self, rows: Pass, model: RowModel, stages: Stages) -> None:
         self.rows, self.model, self._stages = rows, model, stages
-        self.has_proportions = False
+        self.threads = os.cpu_count() or 1 if rows.plan.client else rows.plan.threads
 
     def _run(self, task: Callable[..., Any], reduce: Callable[..., Any], *arguments: Any) -> Any:
         with self._stages.measure("stream"):
             return self.rows.run(partial(task, self.model, *arguments), reduce)
 
-    def first(self) -> Summaries:
-        """Linearise each row at its own response. This finds the units and the categories."""
-        adjustments = np.tile([0.0, 0.0, 1.0], (len(self.model.family), 1))
-        if sums := self._run(_read_numbers, _add, _Job(adjustments)):
-            self.has_proportions, self.plain = sums.proportions, sums.plain
-            return sums.summaries
+    def first(self) -> First:
+        """Find the units and the categories."""
+        if found := self._run(_read_first, First.pooled):
+            self._count = found.working.count
+            return found
         parts, name = (
             self._run(_levels, joined),
             parse_formula(self.model.request.formula).response.text,
@@ -192,14 +196,26 @@ class Passes:
         self.model = replace(self.model, outcomes=levels)
         return self.first()
 
-    def linearise(
-        self, belief: Belief, adjustments: np.ndarray, slack: float, probes: Sequence[Alternatives]
-    ) -> tuple[Summaries, list[np.ndarray]]:
-        """Return the summaries of the working response, and each probe's log-likelihoods."""
-        sums = self._run(_read, _add, _Job(adjustments, belief, slack, probes))
-        return sums.summaries, sums.logliks
+    def hold(self, centre: Centre) -> Panel:
+        """Return the panel: the rows of small units, and stand-ins at `centre` for the others'."""
+        count, width = self._count, centre.theta.shape[1] + len(centre.beta)
+        self._large = count > (_SMALL_ROWS if count.sum() > _FEW_ROWS else _FEW_ROWS // 20)
+        n_held = int(count @ ~self._large)
+        require_memory(
+            3 * 8 * (width + 5) * n_held,  # the rows, a copy while they are sorted, and their etas
+            f"Keeping the {n_held:,} rows of units that have up to {_SMALL_ROWS}",
+            "Use fewer terms or units, or add up rows that have the same features.",
+        )
+        found = self._run(_read, _Read.pooled, self._large, centre, True)
+        self.ranges = found.bounds.sum(axis=0)  # (q + p,) of the columns
+        return self._panel(found.held, found.bins, centre)
 
-    def evaluate(self, probes: Sequence[Alternatives]) -> tuple[list[np.ndarray], float]:
-        """Return each probe's expected log-likelihoods (n,), and the constant that they lack."""
-        sums = self._run(_read, _add, _Job(probes=probes))
-        return sums.logliks, sums.constant
+    def condense(self, old: Panel, centre: Centre) -> Panel:
+        """Return the panel with new stand-ins."""
+        found = self._run(_read, _Read.pooled, self._large, centre, False)
+        return self._panel([old.held], found.bins, centre)
+
+    def _panel(self, held: list[panel.Block], bins: Bins, centre: Centre) -> Panel:
+        units, family = np.flatnonzero(self._large), self.model.family
+        condensed = condense(bins, units, family, centre) if len(units) else None
+        return Panel.of(held, condensed, family, self._count)

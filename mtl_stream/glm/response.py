@@ -1,15 +1,16 @@
 """Read the response of a block, and check it against each row's family."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import gammaln
+import pandas as pd
+from scipy.special import betaln, gammaln
 
 from mtl_stream.columns.blocks import Block, Coded
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError
-from mtl_stream.families import BINOMIAL, GAUSSIAN, POISSON
+from mtl_stream.families import BINOMIAL, COUNTS, GAUSSIAN, POISSON
 from mtl_stream.formula.expressions import evaluate, evaluate_numbers, numbers
 from mtl_stream.formula.features import label
 from mtl_stream.formula.terms import Formula
@@ -73,13 +74,20 @@ class ResponseReader(RowReader):
         return replace(rows, y=y, weights=weight)
 
 
-def first_eta(y: np.ndarray, weight: np.ndarray, family: np.ndarray) -> np.ndarray:
-    """Return an eta near each row's own response, from which to take the first step."""
-    eta, counts, chances = y.copy(), family == POISSON, family == BINOMIAL
-    eta[counts] = np.log(y[counts] + 0.5)
-    successes, trials = (y * weight)[chances], weight[chances]
-    eta[chances] = np.log((successes + 0.5) / (trials - successes + 0.5))
-    return eta
+def first_step(family: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return a working response and weight, from an eta near each row's own response."""
+    response, curve = y.copy(), weight.copy()
+    for code, at in by_family(family, np.arange(len(y))):
+        if code == BINOMIAL:
+            mean = (y[at] * weight[at] + 0.5) / (weight[at] + 1)
+            eta, slope = np.log(mean / (1 - mean)), mean * (1 - mean)
+        elif code in COUNTS:
+            mean = slope = y[at] + 0.5
+            eta = np.log(mean)
+        else:
+            continue
+        response[at], curve[at] = eta + (y[at] - mean) / slope, weight[at] * slope
+    return response, curve
 
 
 def constants(y: np.ndarray, weight: np.ndarray, family: np.ndarray) -> float:
@@ -87,8 +95,34 @@ def constants(y: np.ndarray, weight: np.ndarray, family: np.ndarray) -> float:
     counts, grouped = (family == POISSON) & (y > 1), (family == BINOMIAL) & (y % 1 > 0)
     trials, successes = weight[grouped], (y * weight)[grouped]
     choices = gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
-    weights = np.log(weight[family == GAUSSIAN]).sum() / 2
+    weights = np.log(weight[family == GAUSSIAN] / (2 * np.pi)).sum() / 2
     return float(weights + choices.sum() - weight[counts] @ gammaln(y[counts] + 1))
+
+
+class Tally:
+    """The rows of a family that has a phi, for the terms of their log-likelihood without eta."""
+
+    def __init__(self, code: int, y: np.ndarray, weight: np.ndarray) -> None:
+        self._code, self._n_rows = code, len(y)
+        if code != GAUSSIAN:
+            places, self._counts = pd.factorize(y)
+            self._weights = np.bincount(places, weight)
+
+    def normalising(self, phi: float) -> float:
+        if self._code == GAUSSIAN:
+            return float(-self._n_rows * np.log(phi) / 2)
+        y = self._counts
+        return float(-self._weights @ (betaln(y + 1, 1 / phi) + np.log(y + 1 / phi)))
+
+
+def by_family(family: np.ndarray, units: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Yield each code in `family` (M,), or (1,) for all, with the rows whose `units` have it."""
+    if (family == family[0]).all():
+        yield int(family[0]), slice(None)
+        return
+    codes = family[units]
+    for code in np.flatnonzero(np.bincount(codes)).tolist():
+        yield code, np.flatnonzero(codes == code)
 
 
 def check_range(formula: Formula, y: np.ndarray, family: np.ndarray, weighted: bool) -> None:
@@ -96,7 +130,7 @@ def check_range(formula: Formula, y: np.ndarray, family: np.ndarray, weighted: b
     name = f"The response {formula.response.name}"
     _require(y, ~np.isinf(y), name, "finite")
     counted = ~(y < 0) if weighted or formula.failures is not None else _is_count(y)
-    _require(y, counted | (family != POISSON), name, "a whole number from 0 up for family poisson")
+    _require(y, counted | ~np.isin(family, COUNTS), name, "a whole number from 0 up, as a count is")
     _require(
         y,
         (counted & ~(y > 1)) | (family != BINOMIAL),

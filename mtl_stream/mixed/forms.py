@@ -1,7 +1,7 @@
 """One quadratic form a unit: what every estimator works on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -53,8 +53,6 @@ class Forms:
     rows: np.ndarray  # (q, k, M) upper trapezoidal; a row is zero where z has lost rank
     within: np.ndarray  # (p + 1, p + 1) the part that no unit's theta can explain
     n_rows: float
-    # (S, M) log-likelihood that the forms miss at each subgroup of one mixture; usually empty
-    excess: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
 
     @property
     def q(self) -> int:

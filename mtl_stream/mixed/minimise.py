@@ -50,11 +50,13 @@ def minimise(
     tolerance: float,
     far: float,
     max_iterations: int = MAX_ITERATIONS,
+    slack: float = 0.0,
 ) -> Minimum[P]:
     """Run BFGS until the next step promises to lower the deviance by less than `tolerance`.
 
     After a step that gains more than `far`, the curvature learnt so far belongs to another
-    place, and the metric is taken afresh.
+    place, and the metric is taken afresh. `slack` is how far the deviance may rise in a step that
+    its gradient favours, where the two are not exactly of one function.
     """
     x, point = start, evaluate(start)
     inverse, fresh = point.metric(), True
@@ -68,7 +70,7 @@ def minimise(
         if 0 <= slope <= 2 * tolerance or stalled > 4:
             return Minimum(point, True)
 
-        length, noise = 1.0, 1e-12 * (abs(point.deviance) + far) + rounding
+        length, noise = 1.0, 1e-12 * (abs(point.deviance) + far) + rounding + slack
         while slope > 0 and length > 1e-8:
             trial = evaluate(x + length * step)
             gain = point.deviance - trial.deviance

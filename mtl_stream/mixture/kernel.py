@@ -13,7 +13,6 @@ _NEGLIGIBLE = -40.0
 def sweep(
     rows: np.ndarray,
     rank: np.ndarray,
-    excess: np.ndarray,
     factor: np.ndarray,
     sigma2: float,
     alpha: np.ndarray,
@@ -75,8 +74,6 @@ def sweep(
                     weight[s, u] = np.log(1.0 + tail * cost)
                     cost = weight[s, u] * power / tail
                 share[s, u] = log_share[s] - 0.5 * cost
-                if len(excess):
-                    share[s, u] += excess[s, start + u]
                 top = max(top, share[s, u])
             total = 0.0
             for s in range(n_subgroups):

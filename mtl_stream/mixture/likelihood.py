@@ -60,7 +60,6 @@ class Likelihood:
         loglik, self._squares, self._logs = sweep(
             forms.rows,
             forms.rank,
-            forms.excess,
             np.ascontiguousarray(mixture.factor),
             mixture.sigma2,
             np.ascontiguousarray(mixture.alpha),

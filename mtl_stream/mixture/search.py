@@ -14,6 +14,19 @@ from mtl_stream.mixture.likelihood import Likelihood, Mixture, maximise, posteri
 # Each further subgroup is taken to be a tenth as likely beforehand.
 _PRIOR_COST = 2 * np.log(10)
 FIRST_TAIL = 1 / 5
+CLOSE, STEPS = 0.02, 25  # the tolerance and the cap of a climb whose criterion is compared
+
+
+def price(mixture: Mixture, forms: Forms, known: Known) -> float:
+    """Return what the BIC over units adds to the deviance, with a correction for few units.
+
+    Estimating Psi uses up S + q + 1 units, and among the few that may be left, chance clumps look
+    like subgroups. The factor for that is the one in the corrected AIC.
+    """
+    n_units, q, size = forms.n_units, forms.q, mixture.n_subgroups
+    left = n_units - (size + q + 1 if known.root is None else 0)
+    count = (size - 1) * (q + 1) * n_units / max(left, 0.5) + bool(mixture.tail)
+    return float(count * np.log(n_units) + _PRIOR_COST * size)
 
 
 class Search:
@@ -29,15 +42,7 @@ class Search:
         self.found: dict[int, Likelihood] = {}
 
     def criterion(self, fitted: Likelihood) -> float:
-        """Return the BIC over units, with a correction for few units.
-
-        Estimating Psi uses up S + q + 1 units, and among the few that may be left, chance
-        clumps look like subgroups. The factor for that is the one in the corrected AIC.
-        """
-        n_units, q, mixture = self.forms.n_units, self.forms.q, fitted.mixture
-        left = n_units - (mixture.n_subgroups + q + 1 if self.known.root is None else 0)
-        count = (mixture.n_subgroups - 1) * (q + 1) * n_units / max(left, 0.5) + bool(mixture.tail)
-        return fitted.deviance + count * np.log(n_units) + _PRIOR_COST * mixture.n_subgroups
+        return fitted.deviance + price(fitted.mixture, self.forms, self.known)
 
     @property
     def best(self) -> Likelihood:
@@ -53,9 +58,11 @@ class Search:
         counts = np.bincount(labels, minlength=fitted.mixture.n_subgroups)
         return int(counts.argmin()) if counts.min() < self.limits.min_size else None
 
-    def climb(self, start: Mixture, steps: int = 25) -> Likelihood:
+    def climb(self, start: Mixture, steps: int = STEPS) -> Likelihood:
         """Fit from `start`, closely enough to compare criteria, and keep it if it is the best."""
-        fitted = maximise(self.forms, self.known, start, tolerance=0.02, max_iterations=steps).point
+        fitted = maximise(
+            self.forms, self.known, start, tolerance=CLOSE, max_iterations=steps
+        ).point
         size = start.n_subgroups
         if (
             size <= self.limits.most

@@ -105,10 +105,14 @@ def findings(fit: Model) -> list[str]:
     if fit.outcomes:
         notes.append(f"The model is for the chance that the response is {fit.outcomes[1]!r}.")
     for family, dispersion in fit.dispersion.items():
-        if family != "gaussian" and dispersion > 1:
+        if family == "negative_binomial":
+            notes.append(f"A count of mean m has the variance m + {dispersion:.3g} m^2.")
+        elif family != "gaussian" and dispersion > 1:
             notes.append(
                 f"The response varies {dispersion:.2f} times as much as the {family} family "
                 "allows. The intervals, and any search for subgroups, take that into account."
+                + " family='negative_binomial' would model it."
+                * (family == "poisson")
             )
     if fit.singular:
         notes.append(

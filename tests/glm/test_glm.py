@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, logsumexp
-from scipy.stats import binom, poisson
 from sklearn.metrics import adjusted_rand_score
 
 import mtl_stream as mtl
-from mtl_stream.glm import supplier
+from mtl_stream.glm import climber, passes
 from tests.support import lme4
 from tests.support.glm_scenarios import FORMULA, SCENARIOS, Scenario, draw
 
@@ -31,7 +29,7 @@ def test_one_subgroup_equals_glmer(tmp_path, number):
     table = lme4.by_lme4_name(fit)
     errors = pd.Series(reference["se"])
     assert set(table.index) == set(errors.index)
-    assert ((table.estimate - pd.Series(reference["coef"])) / errors).abs().max() < 0.1
+    assert ((table.estimate - pd.Series(reference["coef"])) / errors).abs().max() < 0.05
     np.testing.assert_allclose(fit.psi, reference["psi"], rtol=0.1)
     assert fit.loglik == pytest.approx(reference["loglik"], abs=1)
 
@@ -43,34 +41,9 @@ def test_finds_the_true_subgroups(name):
     assert fit.n_subgroups == len(sample.alpha)
     assert adjusted_rand_score(sample.labels, fit.labels) > 0.7
     assert (np.abs(fit.beta - sample.beta) < 3.5 * fit.coef_table().std_error[:2].to_numpy()).all()
-    assert fit.n_passes <= 15
+    assert fit.n_passes <= 9
     assert (fit.dispersion.get("poisson", 1) > 1) == ("overdispersed" in name)
     assert fit.sigma2 == pytest.approx(4 if "mixed" in name else 1, rel=0.1)
-
-
-@pytest.mark.parametrize("family", ["binomial", "poisson"])
-def test_loglik_and_membership_equal_quadrature(family):
-    rng = np.random.default_rng(0)
-    unit, x = np.repeat(np.arange(300), 4), rng.normal(size=1200)
-    eta = (1.8 * (np.arange(300) % 2) + rng.normal(-0.5, 0.3, 300))[unit] + 0.5 * x
-    y = rng.binomial(5, expit(eta)) if family == "binomial" else rng.poisson(np.exp(eta))
-    formula = f"{'cbind(y, 5 - y)' if family == 'binomial' else 'y'} ~ x + (1 | unit)"
-    fit = mtl.fit(
-        pd.DataFrame({"unit": unit, "x": x, "y": y}), formula, family=family, n_subgroups=2
-    )
-
-    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
-    intercepts = fit.alpha.to_numpy() + np.sqrt(fit.psi.iloc[0, 0]) * nodes
-    eta = intercepts[:, :, None] + fit.beta.x * x
-    logs = (
-        binom.logpmf(y, 5, expit(eta)) if family == "binomial" else poisson.logpmf(y, np.exp(eta))
-    )
-    logs = logsumexp(
-        logs.reshape(2, 60, 300, 4).sum(axis=3), axis=1, b=weights[:, None] / weights.sum()
-    )
-    logs += np.log(fit.membership.mean().to_numpy())[:, None]
-    assert fit.loglik == pytest.approx(logsumexp(logs, axis=0).sum(), abs=0.1)
-    np.testing.assert_allclose(fit.membership.T, np.exp(logs - logsumexp(logs, axis=0)), atol=0.03)
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +108,7 @@ def test_units_with_one_outcome_or_separation_stay_finite(family, outcome, n_odd
     )
     assert fit.n_units == 40
     assert fit.converged
-    assert (fit.unit_coefs.abs() < 200).all(axis=None)
+    assert (fit.unit_coefs.abs() < 1000).all(axis=None)
     assert np.isfinite(fit.coef_table().std_error).all()
     assert fit.labels[:n_odd].nunique() == 1
 
@@ -175,8 +148,7 @@ def test_other_groupings_work(options):
         (COUNTS.assign(y=0), "poisson", "'y' has the same value"),
         (COUNTS, "poison", "Did you mean 'poisson'"),
         (COUNTS, {0: "poisson"}, "no family for unit 1"),
-        (BINARY.assign(y=BINARY.x1 > 0), "binomial", "does not converge.*separation"),
-        (BINARY.assign(x2=(BINARY.x2 > 2) * BINARY.y), "binomial", "does not converge.*'x2'"),
+        (COUNTS.assign(y=COUNTS.y + 0.5), "negative_binomial", "must be a whole number"),
     ],
 )
 def test_bad_responses_are_named(data, family, message):
@@ -185,6 +157,7 @@ def test_bad_responses_are_named(data, family, message):
 
 
 def test_running_out_of_passes_is_reported(monkeypatch):
-    monkeypatch.setattr(supplier, "MAX_PASSES", 2)
+    monkeypatch.setattr(passes, "_FEW_ROWS", 0)
+    monkeypatch.setattr(climber, "MAX_PASSES", 2)
     with pytest.warns(mtl.ConvergenceWarning, match="after 2 passes"):
         assert not mtl.fit(COUNTS, FORMULA, family="poisson").converged

@@ -1,6 +1,7 @@
 """Simulated binary and count responses with known subgroups."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class Scenario:
     gap: float = 1.5  # between subgroups' slopes; their intercepts are half as far apart
     psi: float = 0.05
     shape: float | None = None  # counts are negative binomial with this shape
+    slope: bool = True  # without it, units differ in their intercept alone
+    trials: tuple[int, int] | None = None  # the range of a binomial row's, given as its weight
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Draw:
     labels: np.ndarray
     alpha: np.ndarray
     beta: np.ndarray
+    formula: str
+    weights: str | None
 
 
 def draw(scenario: Scenario, seed: Any) -> Draw:
@@ -42,14 +47,18 @@ def draw(scenario: Scenario, seed: Any) -> Draw:
     theta = alpha[labels] + rng.normal(0, np.sqrt(scenario.psi), (n_units, 2))
     unit = np.repeat(np.arange(n_units), scenario.rows)
     x1, x2, z = rng.standard_normal((3, len(unit))) * [[1], [1], [0.7]]
+    z *= scenario.slope
     eta = beta[0] * x1 + beta[1] * x2 + theta[unit, 0] + theta[unit, 1] * z
 
     names, y = np.resize(scenario.families, n_units), np.empty(len(unit))
+    trials = rng.integers(*scenario.trials, len(unit)) if scenario.trials else 1
     for name in scenario.families:
         own = eta[rows := (names == name)[unit]]
-        if name == "binomial":
+        if scenario.trials:
+            y[rows] = rng.binomial(trials, expit(own)) / trials
+        elif name == "binomial":
             y[rows] = rng.random(len(own)) < expit(own)
-        elif name == "poisson":
+        elif name in ("poisson", "negative_binomial"):
             extra = rng.gamma(scenario.shape, 1 / scenario.shape, len(own)) if scenario.shape else 1
             y[rows] = rng.poisson(np.exp(own) * extra)
         else:
@@ -58,7 +67,9 @@ def draw(scenario: Scenario, seed: Any) -> Draw:
         scenario.families[0] if len(scenario.families) == 1 else dict(enumerate(names.tolist()))
     )
     data = pd.DataFrame({"unit": unit, "y": y, "x1": x1, "x2": x2, "z": z})
-    return Draw(data, family, labels, alpha, beta)
+    data, weights = (data.assign(n=trials), "n") if scenario.trials else (data, None)
+    formula = FORMULA if scenario.slope else FORMULA.replace(" + z", "")
+    return Draw(data, family, labels, alpha[:, : 1 + scenario.slope], beta, formula, weights)
 
 
 SCENARIOS = {
@@ -71,4 +82,24 @@ SCENARIOS = {
     "overdispersed counts": Scenario(("poisson",), 120, 80, 3, 1.0, shape=1.0),
     "overdispersed counts, no subgroups": Scenario(("poisson",), 120, 80, 1, 1.0, shape=0.5),
     "mixed families": Scenario(("binomial", "poisson", "gaussian"), 120, 200, 3, 0.0),
+}
+SCENARIOS["negative binomial"] = Scenario(("negative_binomial",), 120, 80, 3, 1.0, shape=1.0)
+
+# Where a unit's likelihood is far from normal. Only the study runs all of these.
+_ONE = partial(Scenario, ("binomial",), n_subgroups=1, slope=False)
+SMALL_UNITS = {
+    **{
+        f"{rows} binary rows a unit, SD {sd}": _ONE(1000, rows, level=-1.0, psi=sd**2)
+        for rows, sd in [(2, 0.5), (2, 2), (2, 4), (4, 1), (4, 3), (7, 0.5), (7, 3), (7, 4)]
+    },
+    "7 binary rows a unit, 1% events": _ONE(3000, 7, level=-5.2, psi=1.0),
+    "5 binary rows a unit, with a slope": _ONE(1000, 5, level=-1.0, psi=2.0, slope=True),
+    "weights of 1 to 20 trials": _ONE(500, 3, level=-1.0, psi=4.0, trials=(1, 21)),
+    "up to 90,000 trials, SD 4": _ONE(100, 2, level=-8.0, psi=16.0, trials=(10_000, 90_001)),
+    "up to 90,000 trials, 2 subgroups": _ONE(
+        100, 2, n_subgroups=2, level=-6.0, gap=6.0, psi=0.1, trials=(10_000, 90_001)
+    ),
+    "negative binomial, 3 rows a unit": Scenario(
+        ("negative_binomial",), 1000, 3, 1, 0.0, psi=1.0, shape=2.0, slope=False
+    ),
 }

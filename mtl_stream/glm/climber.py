@@ -1,0 +1,129 @@
+"""Climb on the panel, and read the rows again until its stand-ins hold where the climb ends."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_stream.glm.condensing import drift
+from mtl_stream.glm.estimates import Centre, Estimates
+from mtl_stream.glm.integral import NOMINAL, Integral, Pairs, Problem
+from mtl_stream.glm.objective import Frame, Objective, Point
+from mtl_stream.glm.passes import Passes
+from mtl_stream.mixture.search import CLOSE
+
+MAX_PASSES = 40
+# In standard errors. Rows that change their bin can keep the stand-ins from ever settling.
+_SETTLED, _STALLED = 0.02, 0.2
+_SAMPLE, _OF_EACH = 3000, 1000  # units in all, and at the least of each subgroup
+
+
+class Optimum(NamedTuple):
+    point: Point  # of the units that have a say
+    integral: Integral  # of all units there
+    unconverged: str  # the iteration that reached its cap, if one did
+
+
+def tolerance(n_units: int) -> float:
+    """Return the squared distance from the optimum, in standard errors, at which a climb ends.
+
+    Steps are cheap among few units, and nothing is gained by them among very many.
+    """
+    return float(np.clip(1e-12 * n_units**2, 1e-8, 2e-3))
+
+
+class Climber:
+    """The panel of the latest pass."""
+
+    def __init__(self, passes: Passes, centre: Centre) -> None:
+        self.passes, self.panel = passes, passes.hold(centre)
+
+    def problem(self, pairs: Pairs, power: np.ndarray = NOMINAL) -> Problem:
+        return Problem(self.panel, pairs, power, self.passes.threads)
+
+    def fit(
+        self,
+        objective: Objective,
+        of: tuple[Problem, np.ndarray] | None = None,
+        *,
+        rough: bool = False,
+    ) -> Optimum:
+        """Climb `objective`, which may be `of` the units that (M,) marks in a larger problem.
+
+        A `rough` fit is as close as one of a sample of the units would be.
+        """
+        (whole, inliers), converged = of or (objective.problem, None), True
+        n_units = len(whole.panel.count)
+        close = n_units * len(objective.best.x) / _SAMPLE if rough else tolerance(n_units)
+
+        def climb() -> Integral:
+            nonlocal objective, whole, converged
+            if whole.panel is not self.panel:
+                whole = replace(whole, panel=self.panel)
+                problem = whole if inliers is None else whole.take(inliers)
+                objective = Objective(problem, objective.frame, objective.best.estimates)
+            converged, best = objective.climb(close), objective.best
+            return best.integral if inliers is None else Integral(whole, best.estimates)
+
+        integral, unconverged = self.follow(climb)
+        return Optimum(
+            objective.best,
+            integral,
+            unconverged or "The search for the estimates" * (not converged),
+        )
+
+    def warm(self, frame: Frame, start: Estimates) -> Estimates:
+        """Return a better start for one subgroup, from a sample of the units."""
+        labels = np.zeros(len(self.panel.count), int)
+        problem = self.problem(Pairs.given(np.ones((1, len(labels))))).take(sample(labels))
+        (objective := Objective(problem, frame, start)).climb(CLOSE)
+        # A rare column may be separated in the sample alone.
+        return (
+            start
+            if objective.best.separated(self.passes.ranges).any()
+            else objective.best.estimates
+        )
+
+    def follow(self, work: Callable[[], Integral]) -> tuple[Integral, str]:
+        """Do `work` on the panel, and again after each pass that its result calls for."""
+        last = np.inf
+        while True:
+            integral = work()
+            ranges = self.passes.ranges[len(integral.estimates.root) :]
+            off = drift(self.panel, integral.curve, to := integral.centre, ranges)
+            if off < _SETTLED or last <= off < _STALLED:
+                return integral, ""
+            last = off
+            if self.passes.rows.count >= MAX_PASSES:
+                return integral, f"The fit, after {MAX_PASSES} passes over the rows,"
+            self._move(to)
+
+    def _move(self, to: Centre) -> None:
+        """Condense the rows at `to`, or nearer if they fit much worse there than was foreseen."""
+        old = self.panel.condensed
+        assert old is not None
+        before = old.exact[:, 0].sum()
+        while True:
+            new = self.passes.condense(self.panel, to)
+            assert new.condensed is not None
+            # The quadratic in beta is Newton's, whose step can overshoot.
+            floor = before - abs(self.panel.foreseen(to) - before) - len(old.units)
+            if new.condensed.exact[:, 0].sum() >= floor or self.passes.rows.count >= MAX_PASSES:
+                self.panel = new
+                return
+            to = old.centre.halfway(to)
+
+
+def are_many(n_units: int) -> bool:
+    """Tell whether a sample of the units is worth drawing."""
+    return n_units >= 2 * _SAMPLE
+
+
+def sample(labels: np.ndarray) -> np.ndarray:
+    """Mark (M,) enough of the units, with these `labels`, to show what their kind is like."""
+    sizes = np.bincount(labels)
+    chance = np.maximum(_SAMPLE / len(labels), _OF_EACH / np.maximum(sizes, 1))
+    if not are_many(len(labels)):
+        return np.ones(len(labels), bool)
+    return np.random.default_rng(0).random(len(labels)) < chance[labels]
