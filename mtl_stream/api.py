@@ -236,7 +236,7 @@ def _open_glm(
 ) -> Iterator[GlmSupplier]:
     for name in reading.given("cache", "checkpoint", "clustered"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
-    require_one_bar(formula, "The binomial and Poisson families")
+    require_one_bar(formula, "The binomial and count families")
     with open_model(data, formula, reading, like.design.constants if like else None) as (
         rows,
         request,

@@ -14,8 +14,10 @@ from mtl_stream.glm.passes import Passes
 from mtl_stream.mixture.search import CLOSE
 
 MAX_PASSES = 40
-# In standard errors. Rows that change their bin can keep the stand-ins from ever settling.
+# In standard errors. A unit that is torn between subgroups, or rows between bins, can keep the
+# stand-ins from settling. The second bound then does, once passes no longer shrink their error.
 _SETTLED, _STALLED = 0.02, 0.2
+_SHRINKING = 0.8  # the slowest real progress, along a separated term, leaves 0.6 of it a pass
 _SAMPLE, _OF_EACH = 3000, 1000  # units in all, and at the least of each subgroup
 
 
@@ -87,14 +89,14 @@ class Climber:
 
     def follow(self, work: Callable[[], Integral]) -> tuple[Integral, str]:
         """Do `work` on the panel, and again after each pass that its result calls for."""
-        last = np.inf
+        least = np.inf
         while True:
             integral = work()
             ranges = self.passes.ranges[len(integral.estimates.root) :]
             off = drift(self.panel, integral.curve, to := integral.centre, ranges)
-            if off < _SETTLED or last <= off < _STALLED:
+            if off < _SETTLED or _SHRINKING * least < off < _STALLED:
                 return integral, ""
-            last = off
+            least = min(least, off)
             if self.passes.rows.count >= MAX_PASSES:
                 return integral, f"The fit, after {MAX_PASSES} passes over the rows,"
             self._move(to)

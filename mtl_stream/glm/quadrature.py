@@ -253,33 +253,45 @@ def recentre(
     n: int,
     own: np.ndarray,
     mode: np.ndarray,
-    axes: np.ndarray,
     means: np.ndarray,
     moments: np.ndarray,
-    work: np.ndarray,
+    system: np.ndarray,
 ) -> None:
     """Take `integrate`'s moments about the mean of u, which goes in `moments[q]`.
 
-    The log posterior's slope has mean zero. What the nodes leave of it is their error, which a
-    unit's curvature would magnify in its scores, so one Newton step takes it out.
+    The log posterior's slope has mean 0, and covariance -I with u. What the nodes miss of that is
+    their error, which a unit's curvature would magnify in its scores, so a Newton step takes it
+    out. `system` (q, 2 q + 1) is room for the mean curvature and those two.
     """
     q = len(mode)
     for a in range(q):
-        work[0, a] = -mode[a] - moments[q, a]
         for r in range(n):
-            work[0, a] += own[3 + a, r] * (own[0, r] - own[1, r] * means[r, 1])
             means[r, 3 + a] -= means[r, 1] * moments[q, a]
         for b in range(q):
             moments[a, b] -= moments[q, a] * moments[q, b]
-    for b in range(q):
-        work[1, b] = 0.0
-        for a in range(q):
-            work[1, b] += axes[a, b] * work[0, a]
     for a in range(q):
-        step = 0.0
+        slope = -mode[a] - moments[q, a]
+        for r in range(n):
+            slope += own[3 + a, r] * (own[0, r] - own[1, r] * means[r, 1])
+        system[a, 2 * q] = slope
         for b in range(q):
-            step += axes[a, b] * work[1, b]
+            curve, product = 1.0 * (a == b), 1.0 * (a == b) - moments[a, b]
+            for r in range(n):
+                curve += own[3 + a, r] * own[1, r] * means[r, 2] * own[3 + b, r]
+                product -= own[3 + a, r] * own[1, r] * means[r, 3 + b]
+            system[a, b], system[a, q + b] = curve, product
+    for a in range(q):  # Gauss-Jordan elimination
+        pivot = max(system[a, a], 1.0)
+        for c in range(a + 1, 2 * q + 1):
+            system[a, c] /= pivot
+            for b in range(q):
+                if b != a:
+                    system[b, c] -= system[b, a] * system[a, c]
+    for a in range(q):
+        step = system[a, 2 * q]
         moments[q, a] += mode[a] + step
         for r in range(n):
             means[r, 0] += means[r, 1] * own[3 + a, r] * step
             means[r, 1] += means[r, 2] * own[3 + a, r] * step
+            for b in range(q):
+                means[r, 3 + b] += means[r, 2] * own[3 + a, r] * system[a, q + b]

@@ -52,16 +52,23 @@ class Settled(NamedTuple):
 class Solver:
     """Fits one subgroup. Its working response is the `evidence` that the search proposes from."""
 
-    def __init__(self, passes: Passes, first: First, rough: Evidence, options: FitOptions) -> None:
+    def __init__(self, passes: Passes, first: First, options: FitOptions) -> None:
         assert passes.model.design is not None
         self._options, self._constant = options, first.constant
-        self._passes, design, basis = passes, passes.model.design, rough.basis
-        phi = first_phi(first.plain.moments(design), passes.model.family)
-        known, moments = self._known(rough), first.working.moments(design)
-        root = None if known.root is None else basis.jacobian[: basis.q, : basis.q] @ known.root
-        self._frame = frame = Frame.of(
-            basis, moments, root, phi, linear=GAUSSIAN in passes.model.family
+        self._passes, design, family = passes, passes.model.design, passes.model.family
+        phi = first_phi(first.plain.moments(design), family)
+        moments, trust = (
+            first.working.moments(design),
+            np.where(family == GAUSSIAN, 1 / phi[GAUSSIAN], 1.0),
         )
+        if linear := GAUSSIAN in family:  # the first pass took their variance for 1
+            moments = replace(
+                moments, weight=moments.weight * trust, cross=moments.cross * trust[:, None]
+            )
+        rough = gather_evidence(moments)
+        basis, known = rough.basis, self._known(rough)
+        root = None if known.root is None else basis.jacobian[: basis.q, : basis.q] @ known.root
+        self._frame = frame = Frame.of(basis, moments, root, phi, linear=linear)
 
         factor = first_guess(rough.forms, replace(known, sigma2=None))[0]
         start = _first_estimates(rough, frame, factor)
@@ -202,7 +209,7 @@ class Solver:
 
         def finish(noise: np.ndarray, solution: Solution) -> Solution:
             sandwich = Sandwich(inliers, at.factor, gls, members.membership, noise)
-            return with_errors(solution, sandwich, point, inliers.forms, self._excess.max(), loose)
+            return with_errors(solution, sandwich, point, inliers.forms, self._excess, loose)
 
         return Fitted(mixed, evidence, gls.covariance(), point.integral.loglik, finish)
 

@@ -106,7 +106,7 @@ class GlmSupplier(Supplier):
         if options.inspects:
             self._drop_wild_rows()
         with self.stages.measure("variance components"):
-            self._solver = solver = Solver(self._passes, self._first, self.gather(), options)
+            self._solver = solver = Solver(self._passes, self._first, options)
         self._prepared = solver.evidence, solver.known, None
         return solver.evidence, solver.known
 

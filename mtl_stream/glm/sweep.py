@@ -42,6 +42,7 @@ def sweep(
     own, means = np.empty((3 + q, longest)), np.empty((longest, 3 + q))
     table, nodes = np.empty((4, longest)), np.empty((q + 1, MOST_NODES))
     all_axes = np.empty((np.diff(first_pair[start : stop + 1]).max(), q, q))
+    system = np.empty((q, 2 * q + 1))
     work, moments, levels = np.empty((q + 2, q)), np.empty((q + 1, q)), np.empty(q, np.int64)
     for unit in range(start, stop):
         family, first, n = families[unit], first_row[unit], first_row[unit + 1] - first_row[unit]
@@ -82,7 +83,7 @@ def sweep(
                 if n * size > table.shape[1]:
                     table = np.empty((4, 2 * n * size))
                 loglik = integrate(family, split, n, size, own, mode, nodes, table, means, moments)
-                recentre(n, own, mode, axes, means, moments, work)
+                recentre(n, own, mode, means, moments, system)
                 share = np.exp(loglik + prior - top) if updated else chance[pair]
                 pairs[pair, LOGLIK], pairs[pair, SHARE] = loglik + constant, share
                 total += share

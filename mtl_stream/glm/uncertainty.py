@@ -14,6 +14,7 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.sandwich import Errors, Sandwich
+from mtl_stream.mixture.search import CLOSE
 from mtl_stream.model.solution import Solution
 
 # A step for a difference of gradients: in standard errors, and at the most in eta.
@@ -85,21 +86,38 @@ def _missed(point: Point, labels: np.ndarray, basis: Basis) -> tuple[np.ndarray,
     return model, sandwich
 
 
+def _bias(point: Point, excess: np.ndarray, basis: Basis) -> np.ndarray:
+    """Return (D,) how far the coefficients lie from those that allow for the `excess` dispersion.
+
+    The family's own likelihood takes the excess for random effects, which shifts alpha a little.
+    No number of units shrinks that, so it counts as an error.
+    """
+    problem = replace(point.objective.problem, power=1 / excess)
+    (tempered := Objective(problem, point.objective.frame, point.estimates)).climb(CLOSE)
+    own, other = (each.estimates.working(basis) for each in (point, tempered.best))
+    return np.append(own.alpha - other.alpha, own.beta - other.beta)
+
+
 def with_errors(
     solution: Solution,
     sandwich: Sandwich,
     point: Point,
     forms: Forms,
-    phi: float,
+    excess: np.ndarray,
     loose: np.ndarray,
 ) -> Solution:
     """Return the solution with its three kinds of errors.
 
-    `point` is its optimum, `phi` the dispersion that its likelihood leaves out, and `loose` marks
-    the separated coefficients.
+    `point` is its optimum, `excess` the dispersion by family that its likelihood leaves out, and
+    `loose` marks the separated coefficients.
     """
     basis, population, model = solution.basis, solution.population, solution.population.model
     for_model, for_sandwich = _missed(point, solution.units.labels[~solution.units.outlying], basis)
+    if (phi := excess.max()) > 1:
+        bias = _bias(point, excess, basis)
+        for_model, for_sandwich = (
+            each + np.outer(bias, bias) for each in (for_model, for_sandwich)
+        )
     widened = replace(model, covariance=model.covariance + for_sandwich)
     clustered, errors = sandwich.errors(population.sigma2, widened)
     covariance = model.covariance + for_model

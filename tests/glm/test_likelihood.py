@@ -186,6 +186,39 @@ def test_stand_ins_give_what_the_rows_do(scenario, monkeypatch):
     assert streamed.loglik == pytest.approx(exact.loglik, abs=1)
 
 
+def test_a_unit_torn_between_subgroups_does_not_keep_the_passes_going():
+    fit = fitted(draw(SCENARIOS["logistic, 1% events"], (1, 72)))
+    assert fit.converged
+    assert fit.n_passes < 15
+
+
+def test_intervals_allow_for_the_shift_that_overdispersion_gives_alpha():
+    sample = draw(Scenario(("poisson",), 2000, 8, 1, 1.0, shape=0.5, slope=False), 0)
+    intercept = fitted(sample).coef_table().iloc[-1]
+    assert intercept.estimate < 0.93
+    assert intercept.ci_low < 1 < intercept.ci_high
+
+
+def test_very_noisy_gaussian_units_do_not_spoil_the_others():
+    sample = draw(Scenario(("poisson", "gaussian"), 60, 40, 1, 0.0), 0)
+    noise = np.random.default_rng(0).normal(0, 1e4, 2400) * (sample.data.unit % 2)
+    fit = fitted(replace(sample, data=sample.data.assign(y=sample.data.y + noise)))
+    alone = mtl.fit(sample.data, sample.formula, family="poisson", where="unit % 2 == 0")
+    np.testing.assert_allclose(fit.beta, alone.beta, atol=1e-3)
+    assert fit.sigma2 == pytest.approx(1e8, rel=0.1)
+
+
+def test_series_that_seldom_switch_converge():
+    rng = np.random.default_rng(2)
+    y = (np.cumsum(rng.random((100, 20)) < 0.05, axis=1) + rng.integers(0, 2, (100, 1))) % 2
+    rows = pd.DataFrame({"unit": np.arange(2000) // 20, "t": np.arange(2000) % 20, "y": y.ravel()})
+    fit, one = (
+        mtl.fit(rows, "y ~ (t | unit)", family="binomial", n_subgroups=n) for n in (None, 1)
+    )
+    assert fit.converged
+    assert 0 <= fit.selection[1] <= 2 * (fit.loglik - one.loglik) + 0.1
+
+
 def test_samples_of_many_units_and_threads_change_nothing(monkeypatch):
     sample = draw(Scenario(("binomial",), 1200, 10, 2, 0.0, gap=4.0, psi=0.2), 0)
     whole = fitted(sample, threads=1)
