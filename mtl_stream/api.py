@@ -11,17 +11,17 @@ import pandas as pd
 from mtl_stream.errors import DataError, ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
-from mtl_stream.fitting.further import supplier_of
 from mtl_stream.fitting.heterogeneity import judge_terms
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import StepProgress, check_progress, counting
 from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
 from mtl_stream.fitting.supplier import SummarySupplier, Supplier
+from mtl_stream.fitting.time import supplier_of
 from mtl_stream.formula.terms import parse_formula, require_one_bar, without_dot
 from mtl_stream.glm.supplier import GlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
-from mtl_stream.model import inference, schema, transfer
+from mtl_stream.model import inference, schema, transfer, updating
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked, pick
 from mtl_stream.predict import outputs
@@ -81,6 +81,7 @@ class Fit(Model):
     ) -> "Fit":
         """Return this fit with new units added from their rows or summaries. Nothing is refitted.
 
+        A fit with a time also takes later rows of its own units, and then forecasts from those.
         `family` gives the new units', where each unit has its own. The rest are as for `summarize`.
 
         >>> fit.with_units(rows.head(5).assign(unit=99)).n_units
@@ -89,7 +90,10 @@ class Fit(Model):
         reading = pick(Reading, locals())
         if self.family == "gaussian":
             with finishing(checkpoint, storage_options):
-                supplier = SummarySupplier(self._summaries(data, reading), self.design, Stages())
+                summaries = self._summaries(data, reading)
+                if self.time:
+                    return Fit.of(updating.with_rows(self, summaries))
+                supplier = SummarySupplier(summaries, self.design, Stages())
                 return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
         if family is None and self.family == "mixed":
             raise ModelError("The fit has a family for each unit. Give family= for the new units.")
@@ -121,6 +125,8 @@ class Fit(Model):
         >>> print(fit.score(rows).rmse.round())
         1.0
         """
+        if self.time:
+            raise ModelError("score cannot allow for drift. With a time, score fit.predict(data).")
         if self.family != "gaussian":
             raise ModelError(
                 "score needs a Gaussian fit. For other families, score fit.predict(data)."
@@ -138,11 +144,16 @@ class Fit(Model):
                     "This fit is of estimates. Give it new sites through from_estimates."
                 )
             return summarize_rows(
-                data, self.design.formula, replace(reading, weights=weights), self.design.constants
+                data,
+                self.design.formula,
+                replace(reading, weights=weights, time=self.time),
+                self.design.constants,
             )
         for name in reading.given("where", "cache", "checkpoint"):
             raise MtlError(f"{name} needs the rows. Give it to summarize.")
         data.check_alike(weights, self.estimates, "the fit")
+        if self.time and data.time != self.time:
+            raise ModelError(f"The fit needs summaries with time={self.time!r}.")
         return data
 
 
@@ -154,6 +165,7 @@ def fit(
     family: Any = "gaussian",
     weights: str | None = None,
     where: str | None = None,
+    time: str | None = None,
     clustered: str | Sequence[str] | None = None,
     penalty: str = "mcp",
     method: str = "refined",
@@ -234,7 +246,7 @@ def summary_supplier(summaries: Summaries, formula: str | None, options: FitOpti
 def _open_glm(
     data: Any, formula: str, family: Any, reading: Reading, like: Model | None = None
 ) -> Iterator[GlmSupplier]:
-    for name in reading.given("cache", "checkpoint", "clustered"):
+    for name in reading.given("cache", "checkpoint", "clustered", "time"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
     require_one_bar(formula, "The binomial and count families")
     with open_model(data, formula, reading, like.design.constants if like else None) as (

@@ -60,6 +60,7 @@ def _add_reading(parser: argparse.ArgumentParser, *, cluster: bool = True) -> No
     add("--threads", type=int, metavar="N", help="tasks at once (default: one for each core)")
     _add_opening(add)
     if cluster:
+        add("--time", metavar="COLUMN", help="numbers or dates: let the units drift, and forecast")
         add(
             "--clustered-by",
             action="append",

@@ -76,6 +76,8 @@ def of_fit(
         "variances": {name: each.to_dict() for name, each in fit.variances.items()},
         "subgroup_psi": [fit.subgroup_psi.loc[s].to_dict() for s in fit.subgroups],
         "clustered": clustered,
+        "time": fit.time,
+        "drift": fit.drift if fit.time else None,
         "clustered_by": fit.clustered,
         "coefficients": fit.coef_table(clustered=clustered),
         "resources": fit.stages,

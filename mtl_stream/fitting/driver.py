@@ -43,13 +43,14 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         units = supplier.sample.units
         advance()
         if searches:
-            for _ in range(_MOST_SEARCHES):
-                with supplier.stages.measure("fusion"):
-                    found = _find_candidates(evidence, known, options, grouping, advance)
-                best = found.groupings[min(found.criterion, key=found.criterion.__getitem__)]
-                if (better := supplier.improve(best)) is None:
+            prepared: tuple[Evidence, Known] | None = evidence, known
+            for again in reversed(range(_MOST_SEARCHES)):
+                if prepared is None:
                     break
-                evidence = better
+                with supplier.stages.measure("fusion"):
+                    found = _find_candidates(*prepared, options, grouping, advance)
+                best = found.groupings[min(found.criterion, key=found.criterion.__getitem__)]
+                prepared = supplier.improve(best) if again else None
             found = supplier.rescore(found)
         else:
             given = 0 if options.labels is None else by_unit(options.labels, units, "labels")

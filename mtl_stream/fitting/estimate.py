@@ -15,7 +15,7 @@ from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
-from mtl_stream.mixed.sandwich import Errors, Sandwich
+from mtl_stream.mixed.sandwich import Beyond, Errors, Sandwich
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.uncertainty import label_covariance
 from mtl_stream.model.solution import Components, Population, Solution, Units
@@ -55,8 +55,13 @@ class Fitted(NamedTuple):
 Fitter: TypeAlias = Callable[[Evidence, Evidence, Known, Members], Fitted]
 
 
-def fit_units(evidence: Evidence, trusted: Evidence, known: Known, members: Members) -> Fitted:
-    """Fit the variances to `evidence`, and alpha and beta to `trusted`."""
+def fit_units(
+    evidence: Evidence, trusted: Evidence, known: Known, members: Members, leverage: float = 0.0
+) -> Fitted:
+    """Fit the variances to `evidence`, and alpha and beta to `trusted`.
+
+    `leverage` is that of any effects which have been taken out of the rows.
+    """
     mixture, membership, start = members.mixture, members.membership, None
     if members.is_plain and mixture is not None:
         start = mixture.factor / np.sqrt(1 - 2 * mixture.tail)
@@ -66,7 +71,8 @@ def fit_units(evidence: Evidence, trusted: Evidence, known: Known, members: Memb
         mixed = replace(mixed, gls=solve_gls(trusted.forms.weigh(mixed.factor), membership))
 
     def finish(noise: np.ndarray, solution: Solution) -> Solution:
-        sandwich = Sandwich(trusted, mixed.factor, mixed.gls, membership, noise)
+        beyond = Beyond(0.0, leverage, trusted.from_prior(mixed.gls))
+        sandwich = Sandwich(trusted, mixed.factor, mixed.gls, membership, noise, beyond)
         clustered, errors = sandwich.errors(mixed.sigma2, solution.population.model)
         return solution.with_errors(errors=errors, clustered=clustered)
 

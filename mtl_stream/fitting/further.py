@@ -35,19 +35,7 @@ from mtl_stream.summaries.summaries import Summaries
 _SETTLED, _MOVED = 1e-3, 1e-2
 _MOST_ROUNDS = 10
 # Until the effects are known they pass for noise, so only values this far out are doubted.
-_LEAST_WILD = 1000.0
-
-
-def supplier_of(
-    summaries: Summaries,
-    design: Design,
-    stages: Stages,
-    threads: int,
-    read: Callable[[Fences], Summaries] | None = None,
-) -> SummarySupplier:
-    if summaries.cells and (design.further or summaries.clustered):
-        return FurtherSupplier(summaries, design, stages, read, threads)
-    return SummarySupplier(summaries, design, stages, read)
+LEAST_WILD = 1000.0
 
 
 def _some(moments: Moments, units: np.ndarray) -> Moments:
@@ -98,7 +86,7 @@ class FurtherSupplier(SummarySupplier):
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
         if not self._options.inspects:
             return np.arange(len(moments.count)), gather_evidence(moments)
-        found = Inspection.of(moments, _LEAST_WILD)
+        found = Inspection.of(moments, LEAST_WILD)
         units = np.flatnonzero(found.intact)
         if (found.trust == 1).all() and found.intact.all():
             return units, found.evidence
@@ -166,7 +154,7 @@ class FurtherSupplier(SummarySupplier):
         self._prepared = evidence, known, weighing
         return evidence
 
-    def improve(self, grouping: Grouping) -> Evidence | None:
+    def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
         """Alternate between the mixture and the effects, which were first those of one subgroup."""
         if not (self.levels.matters and isinstance(grouping, Mixture) and grouping.n_subgroups > 1):
             return None
@@ -180,7 +168,7 @@ class FurtherSupplier(SummarySupplier):
                 if _moved(last, evidence, fitted) < _SETTLED:
                     break
                 grouping = polish(evidence.forms, known, grouping)[0]
-        return evidence if _moved(first, evidence, fitted) > _MOVED else None
+        return (evidence, known) if _moved(first, evidence, fitted) > _MOVED else None
 
     def _fitter(  # type: ignore[override]
         self, evidence: Evidence, trusted: Evidence, known: Known, members: Members
@@ -222,19 +210,11 @@ class FurtherSupplier(SummarySupplier):
         if levels.clusters:
             added = model.covariance - sigma2 * errors.covariance(point)
             kinds["errors"] = errors.clustered_by(point, levels.clusters, added)
-        solution = solution.with_errors(**kinds)
-
-        # Predictions take the effects' errors as they are given alpha, and alpha's as given them.
-        components, carried = solution.components, np.zeros_like(solution.units.borrowed)
-        if len(components.alpha) == len(point.shares):
-            through = point.gls.slopes[:, :, :-1] @ point.gls.beta_root
-            components = replace(
-                components, error=sigma2 * (point.gls.inverse + through @ through.mT)
-            )
+        solution = solution.with_errors(**kinds).given_the_effects(point.gls)
+        carried = np.zeros_like(solution.units.borrowed)
         carried[part.units] = sigma2 * point.theta_spread()
         return replace(
             solution,
-            components=components,
             units=replace(solution.units, carried=carried),
             further=levels.record(point, basis.y_scale, sigma2),
         )

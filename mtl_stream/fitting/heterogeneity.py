@@ -10,9 +10,9 @@ import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError
 from mtl_stream.fitting.driver import fit_model
-from mtl_stream.fitting.further import supplier_of
 from mtl_stream.fitting.inspection import Inspection
 from mtl_stream.fitting.options import FitOptions, check_size
+from mtl_stream.fitting.time import supplier_of
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
 from mtl_stream.formula.terms import Term
@@ -36,6 +36,8 @@ def judge_terms(
     """Return the table by term, the formula that follows from it, and the units' coefficients."""
     if summaries.estimates:
         raise ModelError("heterogeneity needs summaries of rows, and these hold estimates.")
+    if summaries.time:
+        raise ModelError("heterogeneity cannot allow for drift. Give it summaries without time.")
     given = summaries.design(formula)
     check_size(summaries.n_units, 1, ":".join(given.units))
     terms = sorted(given.parsed.heterogeneous + given.parsed.common, key=len)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from mtl_stream.drift.timeline import Timeline
 from mtl_stream.errors import ModelError
 from mtl_stream.formula.categories import reference
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import label, sorted_labels
 from mtl_stream.formula.ranking import Orders, in_order, reference_first
-from mtl_stream.formula.terms import Further, key_name, parse_formula
+from mtl_stream.formula.terms import Further, key_name
 from mtl_stream.further.blocks import Blocks
 from mtl_stream.further.joint import Joint, SpannedError, Start, fit_joint
 from mtl_stream.further.system import Setting, between
@@ -20,14 +21,16 @@ from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import Membership
 from mtl_stream.mixed.reml import Known, MixedFit, first_guess
 from mtl_stream.model.further import LevelEffects, table_of
+from mtl_stream.model.times import as_numbers
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
 # The first effects are hardly shrunk: their spread is taken as this many times the response's.
 _WIDE = 3.0
+_UNSHRUNK = 30.0  # times that, for the periods of a time, whose own series shrinks them later
 # Effects that take less of the residual variance than this are as good as known after one solve.
 _SLIGHT = 0.005
-# Tolerances in the deviance: of a fit that only the search uses, of the last, and with exact blocks.
+# Tolerances in the deviance: of a fit for the search, of the last fit, and with exact blocks.
 ROUGH, _CLOSE, _EXACT = 0.1, 1e-3, 1e-7
 _QUICK = 0.01  # exact blocks that take more of their budget than this serve the last steps only
 _FIRST = 100.0  # of the first solve, whose variances are only guesses
@@ -70,10 +73,16 @@ class Levels:
                 factor.free[self._reference(number, summaries.weights is not None)] = False
             factors.append(factor)
         self.table = replace(self.table, factors=factors)
+        self.timeline = None
+        if summaries.time:
+            times = np.asarray(summaries.cells.levels[0])
+            times = as_numbers(times, summaries.time, times.dtype.kind == "M")
+            self.timeline = Timeline.of(self.table, times, summaries.n_units, _UNSHRUNK)
+            self.table = self.timeline.table
         self._quick = Blocks(self.table, _QUICK)
         self._blocks = self._quick if self._quick.exact else Blocks(self.table)
         self.values = np.zeros(len(self.table.free))  # (L,) on the user's response
-        keys = parse_formula(summaries.formula).keys(summaries.clustered)
+        keys = summaries.keys
         names = [key[0].value if len(key) == 1 and key[0].op == "column" else None for key in keys]
         self.clusters = [
             1 + names.index(name) if name in names else 0 for name in summaries.clustered
@@ -134,7 +143,10 @@ class Levels:
 
     def _setting(self, part: Part, tolerance: float | None) -> Setting:
         evidence, table = part.evidence, self.table.take(part.units)
-        rows, loadings = evidence.forms.rows, table.working(evidence.basis)
+        rows, loadings = (
+            evidence.forms.rows,
+            evidence.basis.matrix.T @ table.centred(evidence.basis),
+        )
         products = np.einsum("cjm,cam->jam", rows, rows[:, : len(rows)], order="C")
         blocks = self._quick if tolerance == ROUGH else self._blocks
         tolerance = tolerance or (_EXACT if blocks.exact else _CLOSE)
@@ -169,7 +181,7 @@ class Levels:
         return fitted, self._keep(point, part)
 
     def begin(self, part: Part, known: Known) -> None:
-        """Find the first effects, for one subgroup. Set `matters` and `within_leverage`."""
+        """Find the effects for one subgroup. Set `first`, `matters` and `within_leverage`."""
         factor, sigma2 = first_guess(part.evidence.forms, known)
         wide = [
             None if each.white is None else np.eye(len(each.white)) * _WIDE / np.sqrt(sigma2)
@@ -184,9 +196,13 @@ class Levels:
                 part, factor, known, Start(wide), ROUGH if self._blocks.exact else _FIRST
             )
         self.matters = point.leverage[0].mean() + point.leverage[1] > _SLIGHT
-        if self.matters:
+        if self.matters and (self.timeline is None or any(random[:-1])):
             point = self.fit(part, factor, known, ROUGH)[1]
-        self.within_leverage = point.leverage[1]
+            if self.timeline:
+                point = self.solve(
+                    part, point.factor, known, Start([*point.roots[:-1], wide[-1]]), ROUGH
+                )
+        self.first, self.within_leverage = (point, part), point.leverage[1]
 
     def _without_spanned(self, part: Part, factor: np.ndarray, known: Known, start: Start) -> Joint:
         """Solve for the absorbed effects, less the levels that add nothing to the model."""
@@ -235,7 +251,7 @@ class Levels:
 
     def record(self, point: Joint, y_scale: float, sigma2: float) -> tuple[LevelEffects, ...]:
         found, variance = [], sigma2 / y_scale**2
-        for number, (factor, rank) in enumerate(zip(self.table.factors, self._ranks, strict=True)):
+        for number, (factor, rank) in enumerate(zip(self.table.factors, self._ranks, strict=False)):
             scale = point.system.scales[number] * np.sqrt(variance)
             spread, errors = (
                 between(scale[:, :, None], each[number][:, :, rank]) * factor.free[rank]

@@ -27,7 +27,7 @@ from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.refined import polish
 from mtl_stream.model.departures import Departures
-from mtl_stream.model.further import net_moments
+from mtl_stream.model.further import net_moments, refuse_new_levels
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.stages import Stages
@@ -165,8 +165,8 @@ class Supplier(ABC):
     def _drop_wild(self, found: Inspection) -> list[str] | None:
         return drop_wild_rows(found, self.sample, self.reread)
 
-    def improve(self, grouping: Grouping) -> Evidence | None:
-        """Return other evidence if, given this grouping, the search should be made again."""
+    def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
+        """Return what `prepare` does if, given this grouping, the search should be made again."""
         return None
 
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
@@ -227,11 +227,7 @@ class SummarySupplier(Supplier):
     def assign(self, model: Model) -> Units:
         solution = model.solution
         moments, new = net_moments(self._summaries, model.design, solution.further)
-        for name in new:
-            raise ModelError(
-                f"The new units have levels of {name} that the fit has not seen, and their effects "
-                "cannot be told from the units' own without a refit. Fit again on all the rows."
-            )
+        refuse_new_levels(new)
         return solution.assign(gather_evidence(moments, solution.basis))
 
     def reread(self, fences: Fences) -> Census:

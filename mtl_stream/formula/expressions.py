@@ -53,6 +53,7 @@ _WHOLE_COLUMN = {
     *("center", "standardize", "cr", "cut", "rank", "lag", "diff"),
     *("mean", "median", "sd", "std", "var", "min", "max", "sum", "cumsum", "quantile"),
 }
+TIME = "as time"  # a function that no formula can spell
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
 
 
@@ -195,6 +196,25 @@ def _calendar(value: Any, node: Node) -> np.ndarray:
     return _date_field([value], node.value, node)[0]
 
 
+def _time(value: Any, node: Node) -> np.ndarray:
+    """Return times as numbers or as dates. Those of a model's calendar are days, in even months."""
+    if isinstance(value, Coded):
+        used = in_use(value)
+        levels = value.values[used]
+        if isinstance(value, ModelDates) and (fields := fields_of(levels)):
+            levels = fields["order"] / (86400e6 * 12 * 31) * 365.25
+        found = pd.Series(_time(levels, node), np.flatnonzero(used))
+        return found.reindex(range(len(used) + 1)).to_numpy()[value.codes]
+    if value.dtype.kind in "OUT" and len(value) and _DATE.fullmatch(str(value[0]).strip()):
+        value = np.asarray(_dates(value, node))
+    if value.dtype.kind == "M":
+        return value.astype("M8[us]", copy=False)
+    if value.dtype.kind in "OUT":
+        wanted = "numbers, or dates written as 2020-01-31"
+        return _from_text(value, lambda text: np.asarray(text, np.float64), wanted, node)
+    return numbers(value, node)
+
+
 def _unless(absent: Any, result: Any) -> Any:
     return np.where(absent, np.nan, result) if absent.any() else result
 
@@ -302,6 +322,8 @@ def _call(node: Node, values: list[Any]) -> Any:
         return _arithmetic(_MATH[node.value], values, node)
     if node.value in _CALENDAR:
         return _calendar(values[0], node)
+    if node.value == TIME:
+        return _time(values[0], node)
     if node.value == "ifelse":
         test, yes, no = _truth(values[0], node), *(_floats(value, node) for value in values[1:])
         return _unless(missing(test), np.where(test == 1, yes, no))

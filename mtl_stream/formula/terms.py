@@ -8,7 +8,7 @@ from itertools import chain, product
 from mtl_stream.errors import FormulaError, LimitError
 from mtl_stream.formula.bases import check_scaled, columns_of, is_basis, unsettled
 from mtl_stream.formula.categories import content, is_category
-from mtl_stream.formula.expressions import check
+from mtl_stream.formula.expressions import TIME, check
 from mtl_stream.formula.syntax import Node, column, parse, quote, replace_dots
 
 MAX_COLUMNS = 500
@@ -21,6 +21,10 @@ AUTOMATIC = "absorbed"  # as `absorb`, but added by a pass and not written by th
 
 # The expressions whose values, taken together, name a level.
 Key = tuple[Node, ...]
+
+
+def time_of(name: str) -> Node:
+    return Node("call", (column(name),), TIME, name)
 
 
 def key_name(key: Key) -> str:
@@ -89,10 +93,11 @@ class Formula:
         slopes = (term for each in self.further for term in each.terms)
         return _distinct(term for term in (*self.heterogeneous, *self.common, *slopes) if term)
 
-    def keys(self, clustered: Sequence[str] = ()) -> list[Key]:
-        """Return what tells a unit's rows apart in cells: further factors, then clusters."""
+    def keys(self, clustered: Sequence[str] = (), time: str | None = None) -> list[Key]:
+        """Return what tells a unit's rows apart in cells: time, further factors and clusters."""
         clusters = [(column(name),) for name in clustered if (name,) != self.units]
-        return list(dict.fromkeys([*(each.key for each in self.further), *clusters]))
+        own = [(time_of(time),)] if time else []
+        return list(dict.fromkeys([*own, *(each.key for each in self.further), *clusters]))
 
     @cached_property
     def factors(self) -> list[Node]:

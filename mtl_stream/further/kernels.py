@@ -65,6 +65,21 @@ def _add_effects(
 
 
 @kernel
+def extract(cells: Any, columns: Any, loadings: np.ndarray, effects: np.ndarray) -> np.ndarray:
+    """Return (r, n) the columns that are `loadings` (r, 1 + c) plus W times `effects` (r, L)."""
+    keys, values, starts = cells
+    out, w = np.empty((len(loadings), starts[-1] - starts[0])), np.empty((len(columns[0]), _TILE))
+    for start in range(starts[0], starts[-1], _TILE):
+        n = min(_TILE, starts[-1] - start)
+        _mix_all(values, start, n, columns[0], w)
+        for j in range(len(loadings)):
+            own = out[j, start - starts[0] :]
+            _mix(values, start, n, loadings[j], own)
+            _add_effects(keys, start, n, columns, w, effects[j], own)
+    return out
+
+
+@kernel
 def sweep(
     cells: Any,
     units: Any,

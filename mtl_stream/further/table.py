@@ -101,11 +101,9 @@ class Table:
         mixed = np.array([column[2] for column in found])
         return mixed.reshape(len(found), self.loadings.shape[1]), key, first
 
-    def working(self, basis: Basis) -> np.ndarray:
-        """Return (k, 1 + c) the loadings of the working columns."""
-        centred = self.loadings.copy()
-        centred[:, 0] -= basis.centre
-        return basis.matrix.T @ centred
+    def centred(self, basis: Basis) -> np.ndarray:
+        """Return (k, 1 + c) the loadings of the centred columns."""
+        return self.loadings - np.outer(basis.centre, np.eye(1, self.loadings.shape[1]))
 
     def run(
         self, visit: Callable[[Any, Result], object], new: Callable[[], Result]

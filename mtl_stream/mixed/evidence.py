@@ -6,6 +6,7 @@ import numpy as np
 
 from mtl_stream.mixed.basis import Basis, whitening
 from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixed.gls import Gls
 from mtl_stream.mixed.kernels import factor_units, multiply_packed
 from mtl_stream.summaries.moments import Moments, packed, pair_places, unpacked
 
@@ -22,6 +23,7 @@ class Evidence:
     # (M, pairs) each unit's part of `forms.within`: the upper triangle, in the user's columns
     rests: np.ndarray
     weight: np.ndarray  # (M,) what each unit's sums of squares have been multiplied by
+    prior: np.ndarray | float = 0.0  # the part of `forms.within` that is no unit's, as `rests` are
 
     @classmethod
     def of(
@@ -32,13 +34,14 @@ class Evidence:
         basis: Basis,
         terms: tuple[str, ...],
         log_weight: float,
+        prior: np.ndarray | float = 0.0,
     ) -> "Evidence":
         """Return the evidence in `rows` (q, k, M) of the user's columns, which it overwrites."""
         for row in rows:
             row[...] = basis.matrix.T @ row
         tail, weight = basis.matrix[basis.q :, basis.q :], np.ones(len(count))
-        forms = Forms(rows, tail.T @ unpacked(weight @ rests) @ tail, float(count.sum()))
-        return cls(forms, basis, terms, log_weight, count, rests, weight)
+        forms = Forms(rows, tail.T @ (unpacked(weight @ rests) + prior) @ tail, float(count.sum()))
+        return cls(forms, basis, terms, log_weight, count, rests, weight, prior)
 
     @property
     def _tail(self) -> np.ndarray:
@@ -56,7 +59,9 @@ class Evidence:
 
     def pooled_within(self, weight: np.ndarray) -> np.ndarray:
         """Return `forms.within`, were each unit's part multiplied by `weight` (M,)."""
-        return self._tail.T @ unpacked((self.weight * weight) @ self.rests) @ self._tail
+        return (
+            self._tail.T @ (unpacked((self.weight * weight) @ self.rests) + self.prior) @ self._tail
+        )
 
     def within_trace(self, matrix: np.ndarray) -> np.ndarray:
         """Return (M,) the trace of `matrix` (p + 1, p + 1) times each unit's part."""
@@ -73,6 +78,13 @@ class Evidence:
         products = np.zeros((len(self.rests), len(vector)))
         multiply_packed(self.rests, vector, products)
         return products @ self._tail[:, :-1] * self.weight[:, None]
+
+    def from_prior(self, gls: Gls) -> np.ndarray | float:
+        """Return (D, D) the part of `gls.covariance()` that the prior accounts for."""
+        if not isinstance(self.prior, np.ndarray):
+            return 0.0
+        through = gls.covariance()[:, gls.alpha.size :] @ self._tail[:-1, :-1].T
+        return through @ self.prior[:-1, :-1] @ through.T
 
     def without(self, units: np.ndarray) -> "Evidence":
         """Give the marked `units` (M,) a theta of their own, with no say in alpha or Psi."""
@@ -121,15 +133,20 @@ def gather_evidence(moments: Moments, basis: Basis | None = None) -> Evidence:
     mean[columns >= 0] = moments.mean.T[columns[columns >= 0]]
     grand = mean @ moments.weight / moments.weight.sum()
     centre = np.where(np.arange(k) > intercept, grand, 0.0) if intercept >= 0 else np.zeros(k)
-    mean -= (centre if basis is None else basis.centre)[:, None]
+    if moments.origin is None:
+        mean -= (centre if basis is None else basis.centre)[:, None]
+    else:
+        centre, intercept = moments.origin
+    prior = 0.0 if moments.prior is None else moments.prior
 
     rows, rests = np.zeros((q, k, n_units)), np.empty((n_units, (k - q) * (k - q + 1) // 2))
     cross = np.require(moments.cross, np.float64, ["C", "W"])
     weight = np.require(moments.weight, np.float64, ["C", "W"])
     factor_units(cross, pair_places(columns, moments.mean.shape[1]), mean, weight, rows, rests)
     if basis is None:
-        gram, size = gram_of(rows, unpacked(np.ones(n_units) @ rests)), grand**2 * weight.sum()
+        gram = gram_of(rows, unpacked(np.ones(n_units) @ rests) + prior)
+        size = grand**2 * weight.sum()
         names = [*terms, moments.response]
         matrix = whitening(gram, size, float(moments.count.sum()), names, centre, intercept)
         basis = Basis(centre, matrix, q, intercept)
-    return Evidence.of(rows, rests, moments.count, basis, terms, moments.log_weight)
+    return Evidence.of(rows, rests, moments.count, basis, terms, moments.log_weight, prior)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.matching import find_units
-from mtl_stream.errors import DataError
+from mtl_stream.errors import DataError, ModelError
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import Feature, label
 from mtl_stream.formula.terms import Further, key_name
@@ -76,14 +76,10 @@ def table_of(
     return table, [cells.levels[place] for place in places]
 
 
-def net_moments(
+def effects_in(
     summaries: Summaries, design: Design, effects: Sequence[LevelEffects]
-) -> tuple[Moments, list[str]]:
-    """Return the moments less a fit's further effects, and the random factors with new levels."""
-    summaries = absorb_as(summaries, design.formula)
-    moments = summaries.moments(design)
-    if not effects:
-        return moments, []
+) -> tuple[Table, np.ndarray, list[str]]:
+    """Return the cells, a fit's effects (L,) in them, and the random factors with new levels."""
     (table, levels), values, new = table_of(summaries, design), [], []
     for part, known, theirs in zip(design.parsed.further, effects, levels, strict=True):
         if (unseen := (places := find_units(known.levels, theirs)) < 0).any():
@@ -93,4 +89,24 @@ def net_moments(
                 )
             new.append(key_name(part.key))
         values.append(known.values[:, places] * ~unseen)
-    return table.net(moments, table.join(values)[None]), new
+    return table, table.join(values), new
+
+
+def net_moments(
+    summaries: Summaries, design: Design, effects: Sequence[LevelEffects]
+) -> tuple[Moments, list[str]]:
+    """Return the moments less a fit's further effects, and the random factors with new levels."""
+    summaries = absorb_as(summaries, design.formula)
+    moments = summaries.moments(design)
+    if not effects:
+        return moments, []
+    table, values, new = effects_in(summaries, design, effects)
+    return table.net(moments, values[None]), new
+
+
+def refuse_new_levels(names: Sequence[str]) -> None:
+    for name in names:
+        raise ModelError(
+            f"The new rows have levels of {name} that the fit has not seen, and their effects "
+            "cannot be told from the units' own without a refit. Fit again on all the rows."
+        )

@@ -13,6 +13,7 @@ from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.terms import key_name
 from mtl_stream.io.tables import beside_ids
 from mtl_stream.model.record import Model
+from mtl_stream.model.times import as_times
 from mtl_stream.options import checked
 
 
@@ -117,7 +118,7 @@ def vcov(fit: Model, *, clustered: Clustered = None) -> pd.DataFrame:
 
 @checked
 def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
-    """Return the effects of a further bar or an absorbed term, by level and term.
+    """Return the effects of a further bar, an absorbed term or the time, by level and term.
 
     For the unit they are its random effects: `unit_coefs` less its subgroup's mean. With
     `errors`, the table has the standard errors instead.
@@ -137,6 +138,12 @@ def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
     ]
     if tables:
         return pd.concat(tables, axis=1).rename_axis(columns="term")
+    if (drift := fit.solution.drift) and factor == fit.time:
+        mean, variance = drift.shared.known
+        index = pd.Index(as_times(drift.shared.spans[0], drift.dated), name=fit.time)
+        return pd.DataFrame(
+            np.sqrt(variance) if errors else mean, index, pd.Index([INTERCEPT], name="term")
+        )
     if wanted == set(unit.replace(" ", "").split(":")):
         if errors:
             raise ModelError("The units' standard errors are in unit_table().")
@@ -165,8 +172,7 @@ def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
     check_level(level)
     basis, population, units = fit.solution.basis, fit.solution.population, fit.solution.units
     q, split, borrowed = basis.q, population.alpha.size, units.borrowed
-    spread = fit.solution.components.theta_covariance(units.within(fit.n_components), borrowed)
-    spread += fit.solution.outlier_noise() + (0 if units.carried is None else units.carried)
+    spread = fit.solution.belief().covariance + (0 if units.carried is None else units.carried)
     # The weight on the subgroup is itself estimated (Prasad and Rao's term, for even units).
     doubt = 2 * (q + 1) / fit.n_units * np.linalg.pinv(population.precision, hermitian=True)
     variance = np.einsum("maa->ma", basis.psi(spread + borrowed @ doubt @ borrowed.mT))

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from mtl_stream.errors import ModelError
 from mtl_stream.formula.absorbing import unabsorbed
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import Feature
@@ -31,6 +32,7 @@ class Sample(Census):
     outcomes: Sequence[str] = ()  # the levels of a binomial text response that are 0 and 1
     dispersion: Mapping[str, float] = field(default_factory=dict)  # by family, unless Gaussian
     clustered: Sequence[str] = ()  # the columns by which the default errors are clustered
+    time: str | None = None  # the column that orders the rows
     n_passes: int = 1  # over the rows
     bytes_kept: int = 0  # the size of the summaries
 
@@ -132,6 +134,28 @@ class Model(Sample):
             for part, _, effects in self.further
             if not part.random
         ]
+
+    @property
+    def drift(self) -> pd.Series:
+        """How much and how fast things drift: standard deviations, and lengths of time.
+
+        `unit` is the drift of a unit of usual noise, and half of it is left after `half_life`. Of
+        the effect that all units share, `shared` is the spread over the fitted periods, `shock` the
+        part of each period alone, and `season` the length of its cycle, if it has one.
+        """
+        if (drift := self.solution.drift) is None:
+            raise ModelError(
+                "The fit has no time, and so no drift. Give time= to fit or summarize."
+            )
+        (ratio, reach), shared = drift.law, drift.shared
+        found = {
+            "unit": np.sqrt(ratio * self.sigma2),
+            "half_life": np.log(2) * reach if ratio else np.nan,
+            "shared": shared.known[0].std(),
+            "shock": np.sqrt(shared.shock),
+            "season": shared.season[0] if shared.season[2] else np.nan,
+        }
+        return pd.Series(found, name="drift")
 
     @property
     def variances(self) -> dict[str, pd.DataFrame]:

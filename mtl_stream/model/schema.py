@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mtl_stream.drift.shared import Shared
+from mtl_stream.drift.states import Drift, Knots
+from mtl_stream.drift.timeline import Ends, Law
 from mtl_stream.formula.bases import constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
 from mtl_stream.fusion.candidates import FusionPath
@@ -66,6 +69,7 @@ _SCHEMA = {
     "units_noise_df": "solution.units.noise_df unit",
     "units_carried": "solution.units.carried unit z z2",
     "fit_clustered": "clustered",
+    "fit_time": "time",
     "fit_cautions": "cautions",
     "path_lam": "fusion_path.lam step",
     "path_criterion": "fusion_path.criterion step",
@@ -98,6 +102,26 @@ _SCHEMA = {
     "fit_bytes_kept": "bytes_kept",
     "fit_stages": "stages",
 }
+_DRIFT = {  # of a fit with a time
+    "drift_ratio": "solution.drift.law.ratio",
+    "drift_reach": "solution.drift.law.reach",
+    "drift_dated": "solution.drift.dated",
+    "drift_gram": "solution.drift.gram unit drift_pair",
+    "drift_state": "solution.drift.ends.state unit drift_column",
+    "drift_variance": "solution.drift.ends.variance unit",
+    "drift_last": "solution.drift.ends.last unit",
+    "knots_bounds": "solution.drift.knots.bounds knot_bound",
+    "knots_time": "solution.drift.knots.time knot",
+    "knots_level": "solution.drift.knots.level knot",
+    "knots_variance": "solution.drift.knots.variance knot",
+    "shared_spans": "solution.drift.shared.spans end period",
+    "shared_values": "solution.drift.shared.values period",
+    "shared_noise": "solution.drift.shared.noise period",
+    "shared_reaches": "solution.drift.shared.reaches reach",
+    "shared_drifts": "solution.drift.shared.drifts smoothness reach",
+    "shared_season": "solution.drift.shared.season season_fact",
+    "shared_shock": "solution.drift.shared.shock",
+}
 # The arrays of each further part n, which are stored as `further{n}_values` and so on.
 _FURTHER = {
     "values": "term level",
@@ -107,6 +131,8 @@ _FURTHER = {
     "nested": "",
 }
 _RECORDS = {  # inner ones first
+    **{"solution.drift.law": Law, "solution.drift.ends": Ends, "solution.drift.knots": Knots},
+    **{"solution.drift.shared": Shared, "solution.drift": Drift},
     "solution.basis": Basis,
     **{f"solution.population.{name}": Errors for name in ("errors", "model", "clustered")},
     "solution.population.noise": Noise,
@@ -136,7 +162,8 @@ def save(
         "constants": constants_to_json(fit.design.constants),
     }
     arrays, attrs = {}, {"design": design | {"levels": levels_to_json(fit.design.levels)}}
-    for name, (field, *dims) in zip(_SCHEMA, map(str.split, _SCHEMA.values()), strict=True):
+    schema = _SCHEMA | (_DRIFT if fit.time else {})
+    for name, (field, *dims) in zip(schema, map(str.split, schema.values()), strict=True):
         if isinstance(value := attrgetter(field)(fit), np.ndarray):
             arrays[name] = dims, value
         elif isinstance(value, float) and not np.isfinite(value):  # which JSON lacks
@@ -184,6 +211,7 @@ def _added_since_version_1(old: Any) -> dict[str, Any]:
         "units_noise_df": noise.df,
         "fit_cautions": (),
         "fit_clustered": (),
+        "fit_time": None,
         "units_carried": None,
     }
 
@@ -195,7 +223,8 @@ def load(store: Location) -> Model:
     }
     if "population_df" in stored:
         stored |= _added_since_version_1(stored)
-    fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in _SCHEMA.items()}
+    schema = _SCHEMA | (_DRIFT if stored["fit_time"] else {})
+    fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in schema.items()}
     given = dataset.attrs["design"]
     design = Design(
         given["formula"],
@@ -212,6 +241,8 @@ def load(store: Location) -> Model:
         for number in range(len(design.further))
     )
     for record, kind in _RECORDS.items():
-        inner = [field for field in fields if field.rpartition(".")[0] == record]
-        fields[record] = kind(**{field.rpartition(".")[2]: fields.pop(field) for field in inner})
+        if inner := [field for field in fields if field.rpartition(".")[0] == record]:
+            fields[record] = kind(
+                **{field.rpartition(".")[2]: fields.pop(field) for field in inner}
+            )
     return Model(design=design, **decode_census(dataset, dataset.attrs["fit_n_dropped"]), **fields)

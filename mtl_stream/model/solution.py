@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mtl_stream.drift.states import Belief, Drift
 from mtl_stream.mixed.basis import Basis, square_root
 from mtl_stream.mixed.effects import Effects, own_estimates, unit_effects
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
-from mtl_stream.mixed.gls import Membership, indicator
+from mtl_stream.mixed.gls import Gls, Membership, indicator
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.joining import find_outliers
@@ -183,6 +184,7 @@ class Solution:
     converged: bool
     seeks_outliers: bool  # among new units too
     further: tuple[LevelEffects, ...] = ()  # for each of the formula's further parts
+    drift: Drift | None = None  # where the rows have a time
 
     def with_errors(self, **errors: Any) -> "Solution":
         """Return the solution with other errors in its population."""
@@ -190,6 +192,17 @@ class Solution:
         if len(components.alpha) == len(population.alpha):
             components = Components.of(population)
         return replace(self, population=population, components=components)
+
+    def given_the_effects(self, gls: Gls) -> "Solution":
+        """Give the components the errors that alpha would have, were the further effects known.
+
+        Predictions add those effects, whose own errors are mostly alpha's with the other sign.
+        """
+        if len(self.components.alpha) > len(gls.alpha):
+            return self
+        through = gls.slopes[:, :, :-1] @ gls.beta_root
+        error = self.population.sigma2 * (gls.inverse + through @ through.mT)
+        return replace(self, components=replace(self.components, error=error))
 
     def outlier_noise(self) -> np.ndarray:
         """Return (M, q, q) the variance that noise gives an outlier's theta, and 0 for the rest.
@@ -201,18 +214,33 @@ class Solution:
         noise[far] = borrowed @ self.population.free_psi @ (np.eye(self.basis.q) - borrowed).mT
         return noise
 
+    def belief(self, units: Units | None = None) -> Belief:
+        """Return what is known of the fit's units, or of those that `assign` gave."""
+        own = self if units is None else replace(self, units=units)
+        units, components = own.units, self.components
+        covariance = components.theta_covariance(
+            units.within(len(components.alpha)), units.borrowed
+        )
+        arrays = units.theta, covariance + own.outlier_noise(), self.population.sigma2 * units.noise
+        return Belief(*map(np.ascontiguousarray, arrays))
+
     def unidentified(self) -> np.ndarray:
         """Return (S, q) whether a subgroup's rows leave one of its coefficients undetermined."""
         unseen = np.einsum("saa->sa", self.basis.psi(self.population.blind))
         return unseen > 1e-10 * np.diag(self.basis.psi(np.eye(self.basis.q)))
 
-    def assign(self, evidence: Evidence) -> Units:
-        """Return the membership and coefficients of further units, with nothing refitted."""
+    def assign(self, evidence: Evidence, labels: np.ndarray | None = None) -> Units:
+        """Return the membership and coefficients of further units, with nothing refitted.
+
+        Where `labels` (m,) has a subgroup and not -1, that is certain.
+        """
         population, forms = self.population, evidence.forms
         squares = evidence.within_squares(population.beta) / population.sigma2
         noise = population.noise.of(squares, evidence.within_dof)
         forms = forms if (noise.ratio == 1).all() else evidence.reweigh(1 / noise.ratio).forms
         within, components = posterior(forms, self.mixture).membership, self.components
+        if labels is not None:
+            within = np.where(labels < 0, within, components.subgroup[:, None] == labels)
         factor = square_root(components.psi / population.sigma2)
         effects = unit_effects(forms, within, components.alpha, population.beta, factor)
         membership = indicator(components.subgroup, len(population.alpha)) @ within

@@ -22,30 +22,37 @@ from mtl_stream.summaries.summaries import Summaries
 
 
 def add_units(fit: Model, sample: Sample, new: Units) -> Model:
-    if (known := find_units(fit.units, sample.units) >= 0).any():
+    """Return the fit with the units of `sample`. With a time, it may have had some of them."""
+    places = find_units(fit.units, sample.units)
+    if (known := places >= 0).any() and not fit.time:
         raise DataError(
             f"Unit {sample.units[known].tolist()[0]!r} is in the fit already. To add rows to "
-            "a unit, fit again on all of them."
+            "a unit, fit again on all of them, or give the fit a time."
         )
     old = replace(fit.solution.units, probabilities=fit.membership.to_numpy())
+    # The new rows took no part in the estimates, so they lend nothing.
+    new = replace(new, information=old.information[places] * known)
     if old.carried is not None:
         usual = old.carried.mean(axis=0)
-        new = replace(new, carried=np.broadcast_to(usual, new.borrowed.shape))
+        new = replace(new, carried=np.where(known[:, None, None], old.carried[places], usual))
+    order = np.append(np.arange(fit.n_units), fit.n_units + np.flatnonzero(~known))
+    order[places[known]] = fit.n_units + np.flatnonzero(known)
     joined = {
-        field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])
+        field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])[order]
         for field in fields(Units)
         if getattr(new, field.name) is not None
     }
-    units, places = unite([fit.units, sample.units])
-    # The new units took no part in the estimates, so they lend nothing.
-    joined["information"][fit.n_units :] = 0.0
+    units = fit.units
+    if not known.all():
+        units, ranks = unite([fit.units, sample.units[~known]])
+        units = units[np.concatenate(ranks)]
     return replace(
         fit,
         solution=replace(fit.solution, units=replace(old, **joined)),
-        units=units[np.concatenate(places)],
+        units=units,
         grid=unite_grids([fit.grid, sample.grid]),
         losses=add_losses([fit.losses, sample.losses], units),
-        count=np.append(fit.count, sample.count),
+        count=np.append(fit.count, sample.count + fit.count[places] * known)[order],
         unit_family=None if fit.unit_family is None else np.r_[fit.unit_family, sample.unit_family],
     )
 

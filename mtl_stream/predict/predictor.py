@@ -9,6 +9,7 @@ import pandas as pd
 
 from mtl_stream.accelerate import kernel
 from mtl_stream.columns.blocks import Block, Role
+from mtl_stream.drift.states import Belief
 from mtl_stream.errors import DataError, ModelError
 from mtl_stream.families import FAMILIES
 from mtl_stream.formula.design import total_offset
@@ -18,6 +19,7 @@ from mtl_stream.formula.syntax import Node
 from mtl_stream.model.inference import check_level, t_quantiles
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice
+from mtl_stream.predict.drift import DriftTerm
 from mtl_stream.predict.further import Finder, LevelTerm
 from mtl_stream.streaming.rows import unusable_value, unusable_weights
 
@@ -141,7 +143,13 @@ class Predictor:
         self._coefficients = [*by_term, *fit.departures.beta[:, None]]
         self._features = design.features[: basis.q] + fit.departures.features
         self._centre, self._spread, self._blind = basis.centre[:-1], None, None
-        if spread is not None:
+        self._drift = None
+        if drift := fit.solution.drift:
+            belief = None
+            if spread is not None and self._noise is not None:
+                belief = Belief(theta, np.ascontiguousarray(spread), self._noise * basis.y_scale**2)
+            self._drift = DriftTerm(fit, drift, belief, interval, by_unit=level == "unit")
+        elif spread is not None:
             # Both forms act on the user's centred columns, where nothing cancels.
             q, n_alpha = basis.q, population.alpha.size
             z, x = basis.matrix[:q, :q] / basis.y_scale, basis.matrix[:-1, q:-1] / basis.y_scale
@@ -157,6 +165,7 @@ class Predictor:
         parsed = self.design.parsed
         names = [name for node in (*parsed.factors, *parsed.offsets) for name in node.columns()]
         names += [name for term in self._further for name in term.columns]
+        names += [self._drift.time] if self._drift else []
         names += [self._weights] if self._weights else []
         units = [name for name in parsed.units if self._find or name in offered]
         return {n: "id" if n in self.design.ids else "value" for n in names + units or offered[:1]}
@@ -187,6 +196,8 @@ class Predictor:
         if (offset := total_offset(design.parsed, block)) is not None:
             _add(eta, offset, np.ones(1), places, "The offset")
         variance = None if self._spread is None else self._forms(factors, places, *self._spread)
+        if self._drift:
+            variance = self._drift.add(block, factors, places, eta)
         for term in self._further:
             term.add(block, factors, eta, variance, self._borrowed.take(places, mode="clip"))
         n_unseen = 0 if unseen is None else int(np.count_nonzero(~np.isnan(eta[unseen])))

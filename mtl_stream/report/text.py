@@ -83,6 +83,22 @@ def _about_the_subgroups(fit: Model) -> list[str]:
     return notes
 
 
+def _about_time(fit: Model) -> list[str]:
+    if fit.solution.drift is None:
+        return []
+    drift, steps = fit.drift, "days" if fit.solution.drift.dated else f"in {fit.time}"
+    own, shared = "The units show no drift about their own lines.", "They share no effect of time."
+    if drift.unit:
+        own = (
+            f"Each unit drifts about its own line, with a standard deviation of {drift.unit:.3g}. "
+            f"Half of a departure is left after {drift.half_life:,.3g} {steps}."
+        )
+    if drift.shared:
+        season = f", and repeats every {drift.season:,.4g} {steps}" * bool(drift.season > 0)
+        shared = f"The effect of time that they share varies by {drift.shared:.3g}{season}."
+    return [f"{own} {shared}"]
+
+
 def findings(fit: Model) -> list[str]:
     """What a reader should know before trusting the answer, a sentence or two each."""
     notes = _about_the_subgroups(fit)
@@ -95,7 +111,7 @@ def findings(fit: Model) -> list[str]:
             "Units scatter around their subgroup with heavy tails "
             f"(Student's t, {1 / fit.solution.mixture.tail:.1f} degrees of freedom)."
         )
-    notes += [*fit.cautions, *_about_the_columns(fit), *_about_the_rows(fit)]
+    notes += [*_about_time(fit), *fit.cautions, *_about_the_columns(fit), *_about_the_rows(fit)]
     if np.isfinite(fit.solution.population.noise.df):
         low, high = np.sqrt(fit.unit_sigma2.quantile([0.1, 0.9]))
         notes.append(

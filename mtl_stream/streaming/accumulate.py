@@ -49,6 +49,7 @@ class _Stretch:
             constants=self.request.constants,
             units=self.units.index()[kept],
             clustered=self.request.clustered,
+            time=self.request.time,
             cells=self.cells.finish(kept, self.units.size) if self.cells else None,
             **arrays,  # type: ignore[arg-type]
         )

@@ -52,7 +52,7 @@ class Collector:
         self, request: Request, dtypes: Sequence[np.dtype], pivots: np.ndarray, most_bytes: float
     ) -> None:
         self._formula, self._most_bytes = parse_formula(request.formula), most_bytes
-        self._numberings, types = [], iter(dtypes)
+        self._keys, self._numberings, types = request.keys, [], iter(dtypes)
         for key in request.keys:
             names = [node.name for node in key]
             self._numberings.append(UnitNumbering(names, [next(types) for _ in key]))
@@ -68,7 +68,9 @@ class Collector:
             units, columns = kept(units), list(map(kept, columns))
             weights = None if weights is None else kept(weights)
         codes = [each.assign(key) for each, key in zip(self._numberings, keys, strict=True)]
-        check_levels(self._formula, [each.size for each in self._numberings])
+        check_levels(
+            self._formula, dict(zip(self._keys, (n.size for n in self._numberings), strict=True))
+        )
         for orders, (first, *others) in zip(self._orders, keys, strict=True):
             if isinstance(first, Ordered) and not others:
                 orders[id(first.values)] = first.values

@@ -17,6 +17,7 @@ from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
 from mtl_stream.formula.absorbing import unabsorbed
 from mtl_stream.formula.bases import Constants
+from mtl_stream.formula.syntax import column
 from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
 from mtl_stream.io.versions import ChangedError, Snapshot, hashed
@@ -46,6 +47,7 @@ class Reading(Opening):
     weights: str | None = None
     where: str | None = None
     clustered: str | Sequence[str] | None = None
+    time: str | None = None
     checkpoint: PathLike | None = None
     cache: PathLike | None = None
     scheduler: Any = None
@@ -54,9 +56,14 @@ class Reading(Opening):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.weights, str | None):
-            kind = type(self.weights).__name__
-            raise FormulaError(f"weights is the name of a column, not a {kind}.")
+        for name in self.given("weights", "time"):
+            if not isinstance(value := getattr(self, name), str):
+                raise FormulaError(f"{name} is the name of a column, not a {type(value).__name__}.")
+        if self.time and self.clustered:
+            raise MtlError(
+                "clustered cannot go with time, whose errors allow for drift and for shocks that "
+                "all units share. Leave clustered out."
+            )
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise MtlError(f"threads must be a whole number from 1 up, not {self.threads!r}.")
         if self.clustered is not None and not (
@@ -79,7 +86,14 @@ class Reading(Opening):
         return [name for name in names if getattr(self, name) is not None]
 
     def request(self, formula: str) -> Request:
-        return Request(formula, self.weights, self.where, clustered=self.clusters)
+        parsed = parse_formula(formula)
+        factors = [each.key for each in parsed.further]
+        if self.time and (self.time in parsed.units or (column(self.time),) in factors):
+            raise FormulaError(
+                f"time={self.time!r} gives each period an effect already, and cannot also be the "
+                "unit or a factor. Drop that part of the formula."
+            )
+        return Request(formula, self.weights, self.where, clustered=self.clusters, time=self.time)
 
     def open(self, data: Any) -> Source:
         return open_source(data, pick(Opening, vars(self)))

@@ -63,17 +63,21 @@ class Request:
     fences: Fences = ()
     constants: Constants = field(default_factory=dict)
     clustered: tuple[str, ...] = ()
+    time: str | None = None
     absorbs: bool = False  # a category of many levels is a `ManyLevelsError`
 
     @property
     def keys(self) -> list[Key]:
-        return parse_formula(self.formula).keys(self.clustered)
+        return parse_formula(self.formula).keys(self.clustered, self.time)
 
     def roles(self) -> dict[str, Role]:
         """Return the columns to read, and how."""
         formula = parse_formula(self.formula)
         names, ids = formula.columns() + [self.weights or ""] * bool(self.weights), formula.ids
-        names, ids = [*names, *self.clustered], ids | set(self.clustered)
+        names, ids = (
+            [*names, *self.clustered, *filter(None, [self.time])],
+            ids | set(self.clustered),
+        )
         if self.where is not None:
             where = parse_filter(self.where)
             names, ids = names + where.columns(), ids | spelled_columns(where)

@@ -33,6 +33,7 @@ def summarize(
     *,
     weights: str | None = None,
     where: str | None = None,
+    time: str | None = None,
     clustered: str | Sequence[str] | None = None,
     checkpoint: PathLike | None = None,
     cache: PathLike | None = None,
@@ -55,6 +56,9 @@ def summarize(
         A column of precision weights. A row of weight zero is dropped and counted.
     where
         A row filter, such as `year <= 2016 and state != 'AK'`.
+    time
+        A column of numbers or dates, or a grid's time axis. The fit then lets each unit's level
+        drift, gives all units a shared effect in each period, and forecasts.
     clustered
         A column, or a list of two, by which the fit's errors are to be clustered.
     checkpoint

@@ -121,7 +121,9 @@ def combine(parts: Sequence[Summaries], cell_bytes: float = np.inf) -> Summaries
         own = [part.cells.keyed(list(map(part.keys.index, keys))) for part in parts if part.cells]
         kept = pivots(totals.formula, features, totals.clustered)
         cells = add_cells(own, places, stored, c, kept).within(m, c, cell_bytes)
-        check_levels(parse_formula(totals.formula), list(map(len, cells.levels)))
+        check_levels(
+            parse_formula(totals.formula), dict(zip(keys, map(len, cells.levels), strict=True))
+        )
     return replace(
         totals,
         cells=cells,

@@ -125,6 +125,11 @@ def _refuse_mismatch(parts: Sequence[Summaries]) -> None:
                 f"Summaries 1 and {number} differ in clustered: {list(first.clustered)} and "
                 f"{list(part.clustered)}. Summarize all the data in one way."
             )
+        if first.time != part.time:
+            raise ModelError(
+                f"Summaries 1 and {number} differ in time: {first.time!r} and {part.time!r}. "
+                "Summarize all the data in one way."
+            )
         check_same(first.constants, part.constants, f"Summaries 1 and {number}")
         for token in part.digests:
             if token in holder:

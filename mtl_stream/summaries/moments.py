@@ -24,6 +24,9 @@ class Moments:
     mean: np.ndarray  # (M, c) weighted means
     cross: np.ndarray  # (M, c (c + 1) / 2) centred cross-products, in `np.triu_indices(c)` order
     curves: frozenset[str] = frozenset()  # as in `Design`
+    # Where rows were filtered, the intercept is a stored column, and these say what `Basis` would.
+    origin: tuple[np.ndarray, int] | None = None
+    prior: np.ndarray | None = None  # (p + 1, p + 1) products of x and y that belong to no unit
 
     def take(self, units: np.ndarray | slice) -> "Moments":
         """Return the moments of some units, without their `log_weight`."""
@@ -55,3 +58,13 @@ def unpacked(triangles: np.ndarray) -> np.ndarray:
 def packed(matrix: np.ndarray) -> np.ndarray:
     """Return the vector whose product with the upper triangle of any A is tr(A `matrix`)."""
     return (2 * matrix - np.diag(np.diag(matrix)))[np.triu_indices(len(matrix))]
+
+
+def mixed_pairs(gram: np.ndarray, mix: np.ndarray) -> np.ndarray:
+    """Return the triangles (M, pairs) of the columns times `mix`, from those of the columns."""
+    first, second = np.triu_indices(mix.shape[1])
+    change = np.zeros((gram.shape[1], len(first)))
+    np.add.at(
+        change, pair_places(np.arange(len(mix)), len(mix)), mix[:, None, first] * mix[:, second]
+    )
+    return gram @ change

@@ -1,6 +1,6 @@
 """The per-unit statistics that stand in for the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +12,7 @@ from mtl_stream.errors import CrowdedError, DataError, FormulaError, LimitError,
 from mtl_stream.formula.absorbing import MAX_ABSORBED, absorbed, absorbing, unabsorbed
 from mtl_stream.formula.bases import Constants, check_same, constants_from_json, constants_to_json
 from mtl_stream.formula.design import Design, levels_from_json, levels_to_json
+from mtl_stream.formula.expressions import TIME
 from mtl_stream.formula.features import Feature, Levels, expand, keys_as
 from mtl_stream.formula.ranking import only, ranking_to_json, with_ranking
 from mtl_stream.formula.terms import Formula, Key, key_name, parse_formula
@@ -26,6 +27,8 @@ from mtl_stream.summaries.moments import Moments, pair_places
 
 if TYPE_CHECKING:
     import xarray as xr
+
+MAX_TIMES = 5_000_000  # each takes about 150 bytes
 
 
 def require_for_units(needed: float, names: Sequence[str], n_units: int, n_columns: int) -> None:
@@ -44,10 +47,16 @@ def stored_features(formula: str, levels: Levels) -> list[Feature]:
     return [*expand(parsed.terms, levels), Feature(((parsed.response, None),))]
 
 
-def check_levels(formula: Formula, sizes: Sequence[int]) -> None:
-    """Refuse an absorbed factor past the limit, given the `sizes` of the formula's keys."""
+def check_levels(formula: Formula, sizes: Mapping[Key, int]) -> None:
+    """Refuse a time or an absorbed factor that has more levels than the limit."""
+    for (node, *_), size in sizes.items():
+        if node.calls(TIME) and size > MAX_TIMES:
+            raise LimitError(
+                f"{node.name} has {size:,} or more different times, and the limit is "
+                f"{MAX_TIMES:,}. Round them, as to the minute or the day."
+            )
     for each in absorbed(formula):
-        if (size := sizes[formula.keys().index(each.key)]) > MAX_ABSORBED:
+        if (size := sizes[each.key]) > MAX_ABSORBED:
             raise LimitError(
                 f"{key_name(each.written)} has {size:,} or more levels, and the limit is "
                 f"{MAX_ABSORBED:,}. Check that it is no measurement, or make it a random effect, "
@@ -72,7 +81,8 @@ class Summaries(Census):
     weights: str | None = None  # the column of row weights
     log_weight: np.ndarray | None = None  # (M,) sums of their logarithms
     clustered: tuple[str, ...] = ()  # the columns by which errors are to be clustered
-    cells: Cells | None = None  # where there are further factors or clusters
+    time: str | None = None  # the column that orders the rows
+    cells: Cells | None = None  # where there is a time, a further factor or clusters
     digests: tuple[str, ...] = ()  # one for each pass merged in, to notice repeats
     origins: tuple[str, ...] = ()  # hashes that stand for the files read; see `merge.origins`
     loaded_from: frozenset[str] = frozenset()  # addresses of the stores merged in; never saved
@@ -91,7 +101,7 @@ class Summaries(Census):
     @property
     def keys(self) -> list[Key]:
         """What the levels of `cells` are of."""
-        return parse_formula(self.formula).keys(self.clustered)
+        return parse_formula(self.formula).keys(self.clustered, self.time)
 
     def __repr__(self) -> str:
         if self.estimates:
@@ -224,6 +234,7 @@ class Summaries(Census):
             "digests": list(self.digests),
             "origins": list(self.origins),
             "clustered": list(self.clustered),
+            "time": self.time,
         }
         census, dropped = self.encode()
         cells, levels, orders = self.cells.contents() if self.cells else ({}, {}, {})
@@ -247,6 +258,7 @@ class Summaries(Census):
             constants=constants_from_json(dataset.attrs.get("constants", {})),
             n_passes=dataset.attrs.get("n_passes", 1),
             clustered=tuple(dataset.attrs.get("clustered", ())),
+            time=dataset.attrs.get("time"),
             cells=Cells.from_contents(dataset) if "cell_orders" in dataset.attrs else None,
             digests=tuple(dataset.attrs["digests"]),
             origins=tuple(dataset.attrs.get("origins", ())),
@@ -281,8 +293,8 @@ class Summaries(Census):
                     return plain._without_units_under(size)
             raise ModelError(
                 "min_unit_size cannot protect these summaries: they hold sums for each unit and "
-                "level, which may be of one row. Summarize without further bars, absorbed terms "
-                "and clustered."
+                "level, which may be of one row. Summarize without further bars, absorbed terms, "
+                "clustered and time."
             )
         kept = self.count >= size
         losses = self.losses if size <= 1 else replace(self.losses, units=None)
