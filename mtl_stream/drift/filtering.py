@@ -1,14 +1,16 @@
 """From cells in time to moments of independent rows, which every estimator can take as they are.
 
 The effects of the periods are first taken out of each column of x and y, as if they were fixed.
-Each unit's rows are then filtered for its drift. What the periods' effects tell of beta comes back
-as a prior, from their own series. In a balanced panel these steps give the exact likelihood.
+Each unit's rows are then filtered for its drift. A term that varies only between periods is then
+estimated from the series of their effects, which comes back as a prior. Any other is estimated
+within periods alone, so that it may follow the shared effect without bias.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import eigh
 
 from mtl_stream.drift.law import fit_law
 from mtl_stream.drift.shared import Shared, fit_shared
@@ -22,6 +24,7 @@ from mtl_stream.summaries.moments import Moments, mixed_pairs
 _SAMPLE_ROWS, _FEWEST_UNITS = 50_000, 40
 # Of a column's squares. It holds those that only periods tell apart, until their series does.
 _RIDGE = 1e-9
+_BETWEEN = 1e-7  # a combination of columns with less of its squares within periods has none there
 _CLOSE = 1e-3  # in the deviance
 
 
@@ -33,6 +36,15 @@ class Filtered(NamedTuple):
     shared: Shared  # without its values, which depend on beta
     effects: np.ndarray  # (p + 1, L) what was taken out of x and y
     shift: np.ndarray  # (q, q) what the effects add to the covariance of every alpha, over sigma2
+
+
+def _between_only(series: np.ndarray, weight: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Return `series` (r, T) with each coefficient that `within` tells held at its estimate."""
+    whole = within[:-1, :-1] + series[:-1] * weight @ series[:-1].T
+    shares, vectors = eigh(within[:-1, :-1], whole)
+    told, rest = vectors[:, shares > _BETWEEN], vectors[:, shares <= _BETWEEN]
+    held = told @ (within[-1, :-1] @ told / shares[shares > _BETWEEN])
+    return np.vstack([whole @ rest @ rest.T @ series[:-1], series[-1] - held @ series[:-1]])
 
 
 class Filter:
@@ -124,12 +136,18 @@ class Filter:
         within = products[q:, q:] - products[q:, :q] @ slopes
 
         (rows, weight), n_rows = timeline.sizes, forms.n_rows
-        sigma2 = fitted.sigma2 / basis.y_scale**2 * n_rows / max(n_rows - len(rows), 1)
+        sigma2 = (
+            fitted.sigma2
+            / basis.y_scale**2
+            * n_rows
+            / max(n_rows - len(rows) * self._series.any(), 1)
+        )
         # A period that only some of the units are in also holds how their drifts differ from all.
         noise = sigma2 * (1 / weight + law.ratio * np.maximum(1 / rows - 1 / len(gram), 0))
         within += self._penalty * sigma2
-        shared = fit_shared(timeline.spans, self._series, noise, within / sigma2)
-        white = shared.whitened(self._series)
+        series = _between_only(self._series, weight, within)
+        shared = fit_shared(timeline.spans, series, noise, within / sigma2)
+        white = shared.whitened(series)
         within += (prior := sigma2 * white @ white.T)
 
         inverse, mix = np.linalg.inv(within[np.ix_(is_e, is_e)]), np.eye(len(is_e))[:, ~is_e]

@@ -36,8 +36,8 @@ def fit_law(
     def at(x: np.ndarray) -> float:
         return of(Law(*np.exp(x).tolist()))
 
-    bounds = np.log([[_LEAST / weight, _MOST / weight], [_SHORTEST * step, _LONGEST * span]])
-    tries = np.log(
+    bounds = np.log([(_LEAST / weight, _MOST / weight), (_SHORTEST * step, _LONGEST * span)])
+    tries: np.ndarray = np.log(
         np.array([[0.3, 1, 30, 30], [2 * step, span / 3, span, 2 * step]]).T / [weight, 1]
     )
     first = np.log(start) if start and start.ratio else min(tries.clip(*bounds.T), key=at)

@@ -19,7 +19,6 @@ _N_REACHES, _LONGEST = 6, 3.0  # from one step to this many times the periods' s
 # Variances, as multiples of that of the series: of a drift and of the shock; then of the season,
 # as a multiple of the drift's.
 _DRIFTS, _SHOCKS, _SEASONS = np.logspace(-3, 2, 16), np.logspace(-4, 0.3, 14), (0.3, 3, 30)
-_TREND = 3.0  # a rough drift may ride on the longest smooth one, which has this times its variance
 _CHANCE = 1e-3  # of finding a season where there is none
 _SIGNIFICANT = 6.0  # the gain in deviance over no shared effect at all
 _UNKNOWN = 100.0  # the variance of the series' level, as a multiple of the rest
@@ -45,6 +44,10 @@ class Shared:
     def df(self) -> float:
         """The degrees of freedom behind the variances."""
         return max(min(len(self.values), _WINDOW) - 2.0, 2.0)
+
+    @property
+    def is_none(self) -> bool:
+        return not self.shock
 
     def kernel(self, times: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Return the covariance of two sets of times, less the shock."""
@@ -182,8 +185,7 @@ def fit_shared(
     )
 
     drifts, shocks = (each.ravel() for each in np.meshgrid(size * _DRIFTS, size * _SHOCKS))
-    alone = np.eye(2 * _N_REACHES)
-    kinds = [*alone, *((alone[:_N_REACHES] + _TREND * alone[-1]) / (1 + _TREND))]
+    kinds = np.eye(2 * _N_REACHES)
     shapes = [(kind, share) for kind in kinds for share in (_SEASONS if length else [0])]
     deviances = np.empty((len(shapes), len(drifts)))
     for row, (shape, share) in zip(deviances, shapes, strict=True):
@@ -194,15 +196,14 @@ def fit_shared(
     if _deviances(noise[None, -_WINDOW:], latest, within)[0] < deviances.min() + _SIGNIFICANT:
         return none
 
-    # Variances are averaged as logarithms: few periods leave them a tail that has no mean.
-    weights = np.exp((deviances.min() - deviances) / 2) + 1e-300
+    weights = np.exp((deviances.min() - deviances) / 2)
     weights /= weights.sum()
-    amounts = weights.sum(axis=1) * np.exp(weights @ np.log(drifts) / weights.sum(axis=1))
+    amounts = weights @ drifts
     shares = np.array([share for _, share in shapes], float)
     amounts /= 1 + shares
     return replace(
         none,
         drifts=(amounts @ np.array([shape for shape, _ in shapes])).reshape(2, -1),
         season=np.array([length, step, amounts @ shares]),
-        shock=float(np.exp(weights.sum(axis=0) @ np.log(shocks))),
+        shock=float(weights.sum(axis=0) @ shocks),
     )

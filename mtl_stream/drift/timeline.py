@@ -15,8 +15,9 @@ from mtl_stream.summaries.moments import Moments, mixed_pairs, pair_places
 
 TIME = 1  # the row of a piece's keys that holds it
 _CHUNK_VALUES = 1 << 17  # so that a chunk's columns stay in the cache
-# An effect of fewer rows would be mostly their noise, so sparser times are joined into periods.
-_PERIOD_ROWS = 8
+# Times of fewer rows than this, on average, would leave little beside their effects. They are
+# joined into periods of `FULL_PERIOD` rows, whose effect holds little of any one unit's drift.
+_SHARED_ROWS, FULL_PERIOD = 1.5, 32
 
 Result = TypeVar("Result")
 
@@ -88,10 +89,12 @@ class Timeline:
             ),
             axis=0,
         )
-        key, least, spans = TIME, min(_PERIOD_ROWS, n_units / 2), np.array([times, times])
-        if sizes[0].mean() < least:
+        key, spans = TIME, np.array([times, times])
+        if sizes[0].mean() < _SHARED_ROWS:
             before = sizes[0].cumsum() - sizes[0]
-            _, firsts, period = np.unique(before // _PERIOD_ROWS, True, True)
+            _, firsts, period = np.unique(
+                before // np.clip(before[-1] // 8, 1, FULL_PERIOD), True, True
+            )
             spans = times[np.array([firsts, np.append(firsts[1:], len(times)) - 1])]
             key, sizes = len(table.pieces[0].keys), np.add.reduceat(sizes, firsts, axis=1)
             table = replace(table, pieces=_WithPeriods(table.pieces, period.astype(np.int32)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtl_stream.drift.filtering import Filter, Filtered
 from mtl_stream.drift.states import Drift, follow
-from mtl_stream.drift.timeline import Ends, Law, Timeline
+from mtl_stream.drift.timeline import FULL_PERIOD, Ends, Law, Timeline
 from mtl_stream.errors import ModelError
 from mtl_stream.fitting.cautions import about_levels
 from mtl_stream.fitting.estimate import Fitted, fit_units
@@ -83,13 +83,23 @@ class TimeSupplier(FurtherSupplier):
         back, random = np.linalg.inv(basis.matrix).T, point.system.random.copy()
         random[self.levels.table.ends[-2] :] = False
         root = back @ v[:, random] * basis.y_scale / np.sqrt(point.sigma2)
-        with self.stages.measure("drift"):
-            solved = back @ point.user_effects(v)
-            self._filter = Filter(
-                self._timeline, self.levels.moments, basis, solved, root @ root.T, trust
-            )
-            law = self._filter.fit_law(self._precision, np.ones((1, len(trust))))
-        return self._apply(law)
+        solved, moments = back @ point.user_effects(v), self.levels.moments
+
+        def filtered() -> tuple[Evidence, Known]:
+            with self.stages.measure("drift"):
+                self._filter = Filter(self._timeline, moments, basis, solved, root @ root.T, trust)
+                law = self._filter.fit_law(self._precision, np.ones((1, len(trust))))
+            return self._apply(law)
+
+        prepared = filtered()
+        assert self._filtered is not None
+        if self._filtered.shared.is_none and self._timeline.sizes[0].mean() < FULL_PERIOD:
+            # The effects of such small periods only mix the units' drifts.
+            self.levels.within_leverage -= self._timeline.sizes.shape[1] / self.sample.n_rows
+            self.levels.within_leverage = max(self.levels.within_leverage, 0.0)
+            solved[:, self.levels.table.ends[-2] :] = 0.0
+            return filtered()
+        return prepared
 
     def _apply(self, law: Law) -> tuple[Evidence, Known]:
         with self.stages.measure("drift"):

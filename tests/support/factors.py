@@ -69,7 +69,8 @@ def covered(fit, drawn):
     rows = table.dropna(subset="estimate").set_index("term")
     inside = {n: rows.ci_low[n] <= value <= rows.ci_high[n] for n, value in drawn.beta.items()}
     if fit.n_subgroups == len(drawn.alpha):
-        match = pd.crosstab(fit.labels.to_numpy(), drawn.labels).to_numpy().argmax(axis=1)
+        true = drawn.labels[fit.units.get_level_values(-1)]
+        match = pd.crosstab(fit.labels.to_numpy(), true).to_numpy().argmax(axis=1)
         rows, truth = table.dropna(subset="subgroup"), drawn.alpha[match].ravel()
         inside["alpha"] = ((rows.ci_low <= truth) & (truth <= rows.ci_high)).mean()
     return inside
