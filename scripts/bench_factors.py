@@ -1,7 +1,8 @@
-"""Benchmarks of absorbed periods and crossed random effects, for `benchmark.py`."""
+"""Benchmarks of absorbed periods, crossed random effects and drift, for `benchmark.py`."""
 
 import time
 
+import checkout  # noqa: F401
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow.parquet as pq
 from timing import best_of, fresh, seconds
 
 import mtl_stream as mtl
+from tests.support.forecasts import drifting
 
 ABSORBED, CROSSED = "y ~ x + factor(period) + (1 | unit)", "y ~ x + (1 | unit) + (1 | period)"
 
@@ -89,3 +91,40 @@ def large_factors(options):
     assert abs(beta - 1) < 1e-3
     row = {"time": seconds(elapsed), "passes": n_passes, "peak": f"{peak:.0f} MB"}
     return [row | {"subgroups": n_subgroups}]
+
+
+def _fit_drift(path, formula, column):
+    elapsed, fit = best_of(lambda: mtl.fit(path, formula, time=column))
+    return elapsed, fit.n_subgroups
+
+
+def drift(options):
+    """20 million rows of 100,000 units from Parquet, with and without a time, and LightGBM."""
+    import lightgbm
+
+    drawn, rows = drifting(0, n_units=100_000, n_periods=200, kept=1.0), []
+    data = drawn.data.assign(last=drawn.data.groupby("unit").y.shift())
+    features = data[["unit", "time", "x", "z", "last"]]
+    boosted, _ = best_of(
+        lambda: lightgbm.train(
+            {"verbosity": -1}, lightgbm.Dataset(features, data.y, categorical_feature=["unit"])
+        ),
+        1,
+    )
+    for order in ("unit", "time"):
+        drawn.data.sort_values(order, kind="stable").to_parquet(
+            path := options.folder / "drift.parquet", index=False
+        )
+        (plain, _), _ = fresh(_fit_drift, path, drawn.formula, None)
+        (timed, n_subgroups), peak = fresh(_fit_drift, path, drawn.formula, "time")
+        assert n_subgroups == 3
+        rows.append(
+            {
+                "rows in order of": order,
+                "without time": seconds(plain),
+                "with time": f"{seconds(timed)} ({timed / plain:.1f} times that)",
+                "peak": f"{peak:.0f} MB",
+                "LightGBM": f"{seconds(boosted)} ({boosted / timed:.0f}x)",
+            }
+        )
+    return rows

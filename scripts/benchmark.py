@@ -68,6 +68,7 @@ SECTIONS = {
         bench_models.reml,
         bench_factors.factors,
         bench_factors.large_factors,
+        bench_factors.drift,
         bench_models.glm,
         bench_models.large_glm,
         bench_models.many_glm,

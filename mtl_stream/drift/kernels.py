@@ -75,15 +75,6 @@ def whiten(
 
 
 @kernel
-def _form(vector: np.ndarray, matrices: np.ndarray, i: int) -> float:
-    total = 0.0
-    for a in range(len(vector)):
-        for b in range(len(vector)):
-            total += vector[a] * matrices[i, a, b] * vector[b]
-    return total
-
-
-@kernel
 def smooth(
     chunk: Any,
     ratio: float,
@@ -101,34 +92,51 @@ def smooth(
     places, starts, one, times, columns = chunk
     (theta, covariance, noise), (bounds, knot_time, knot_level, knot_variance) = units, knots
     q = len(columns) - 1
-    z = np.empty(q)
+    longest = np.diff(starts).max()
+    pull, doubt, z = np.empty(longest), np.empty(longest), np.empty((q, longest))
     for unit in range(len(places)):
-        i, low, high = places[unit], starts[unit], starts[unit + 1]
-        knot, wait, doubt = bounds[i + 1], 0, steps[3, high - 1]
-        for back in range(high - low):
-            row = _at(high - 1 - back)
-            if back:
-                decay, own = steps[0, row + _at(1)], steps[3, row]
-                before = ratio + decay * decay * (own - ratio)
-                pull = own * decay / before
-                doubt = own + pull * pull * (doubt - before)
-                for j in range(q + 1):
-                    filtered[j, row] += pull * (
-                        filtered[j, row + _at(1)] - decay * filtered[j, row]
-                    )
-            wait -= 1
-            if wait > 0:
-                continue
-            # A cell's later rows may have been folded to no weight, and its first has it.
-            lead = row
-            while lead > _at(low) and times[lead - _at(1)] == times[row] and abs(one[lead]) < 1e-6:
-                lead -= _at(1)
-            knot, wait, level = knot - 1, stride, filtered[q, row]
-            for a in range(q):
-                level -= filtered[a, row] * theta[i, a]
-                z[a] = columns[a, lead] / one[lead] - filtered[a, row]
-            knot_time[knot], knot_level[knot] = times[row], level
-            knot_variance[knot] = noise[i] * doubt + _form(z, covariance, i)
+        i, low, n = places[unit], starts[unit], starts[unit + 1] - starts[unit]
+        decay, own = steps[0, low : low + n], steps[3, low : low + n]
+        for row in range(n - 1):
+            before = ratio + decay[row + 1] ** 2 * (own[row] - ratio)
+            pull[row] = own[row] * decay[row + 1] / before
+            doubt[row] = own[row] - pull[row] ** 2 * before
+        doubt[n - 1] = later = own[n - 1]
+        for back in range(2, n + 1):
+            doubt[_at(n - back)] = later = doubt[_at(n - back)] + pull[_at(n - back)] ** 2 * later
+        for j in range(q + 1):
+            level = filtered[j, low : low + n]
+            later = level[n - 1]
+            for back in range(2, n + 1):
+                t = _at(n - back)
+                level[t] = later = level[t] * (1 - pull[t] * decay[t + _at(1)]) + pull[t] * later
+        level, weights, own_times = (
+            filtered[q, low : low + n],
+            one[low : low + n],
+            times[low : low + n],
+        )
+        for row in range(n):
+            doubt[row] *= noise[i]
+        for a in range(q):
+            column, drifted = columns[a, low : low + n], filtered[a, low : low + n]
+            for row in range(n):
+                level[row] -= drifted[row] * theta[i, a]
+                z[a, row] = column[row] / weights[row] - drifted[row]
+            for b in range(a + 1):
+                entry = covariance[i, a, b] * (1 + (a != b))
+                for row in range(n):
+                    doubt[row] += entry * z[a, row] * z[b, row]
+        for row in range(1, n):  # a cell's later rows may have been folded to no weight
+            if own_times[row] == own_times[row - 1]:
+                doubt[row] = doubt[row - 1]
+        kept = _at((n - 1) % stride)
+        for knot in range(_at(bounds[i]), _at(bounds[i + 1])):
+            knot_time[knot], knot_level[knot], knot_variance[knot] = (
+                own_times[kept],
+                level[kept],
+                doubt[kept],
+            )
+            kept += _at(stride)
 
 
 @kernel
@@ -163,4 +171,7 @@ def level_at(
         for a in range(len(z)):
             own[a] = z[a, row] - back * state[i, a] if is_future else z[a, row] * (1 - left - right)
         carried = noise[i] * back * back * variance[i] if is_future else deviation * deviation
-        spread[row] = noise[i] * fresh + carried + _form(own, covariance, i)
+        spread[row] = noise[i] * fresh + carried
+        for a in range(len(z)):
+            for b in range(len(z)):
+                spread[row] += own[a] * covariance[i, a, b] * own[b]

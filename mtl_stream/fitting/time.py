@@ -30,6 +30,7 @@ from mtl_stream.streaming.rows import Fences
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
+_SLOW = 0.1  # of the data's span. A shorter reach cannot be taken for a unit's level
 _SAME_LAW = 1.3  # a law whose numbers are within this factor would not change the search
 
 
@@ -114,7 +115,8 @@ class TimeSupplier(FurtherSupplier):
         """Estimate the law again: with one subgroup, slow drift can stand in for real gaps."""
         assert self._filtered is not None
         old = self._filtered.law
-        if not (old.ratio and isinstance(grouping, Mixture) and grouping.n_subgroups > 1):
+        is_slow = old.ratio and old.reach > _SLOW * np.ptp(self._timeline.times)
+        if not (is_slow and isinstance(grouping, Mixture) and grouping.n_subgroups > 1):
             return None
         with self.stages.measure("drift"):
             membership = posterior(self._prepared[0].forms, grouping).membership

@@ -105,6 +105,23 @@ def _writing() -> Iterator[None]:
         ) from None
 
 
+class _Held(list[Piece]):
+    """As `_Spilled`, in memory. With the slabs' sizes known, only those being sorted are copied."""
+
+    def __init__(self, rows: np.ndarray, n_keys: int, width: int) -> None:
+        super().__init__(Piece(np.empty((n_keys, n), np.int32), np.empty((width, n))) for n in rows)
+        self._ends = np.zeros(len(rows), int)
+
+    def add(self, slab: int, piece: Piece) -> None:
+        for target, source in zip(self[slab], piece, strict=True):
+            target[:, self._ends[slab] :][:, : piece.n_rows] = source
+        self._ends[slab] += piece.n_rows
+
+    def fold(self, slab: int, pivots: np.ndarray) -> int:
+        self[slab] = folded(self[slab], pivots)
+        return self[slab].n_rows
+
+
 class _Spilled(Sequence[Piece]):
     """Slabs in one temporary file that has no name, so that nothing is left of it after a crash."""
 
@@ -125,7 +142,7 @@ class _Spilled(Sequence[Piece]):
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def append(self, slab: int, piece: Piece) -> None:
+    def add(self, slab: int, piece: Piece) -> None:
         with self._lock, _writing():
             self._file.seek(self._ends[slab])
             for array in (piece.values, piece.keys):
@@ -149,9 +166,9 @@ class _Spilled(Sequence[Piece]):
         return parts
 
     def fold(self, slab: int, pivots: np.ndarray) -> int:
-        piece = folded([(part, slice(None)) for part in self._parts(slab)], pivots)
+        piece = folded(joined([(part, slice(None)) for part in self._parts(slab)]), pivots)
         self._sizes[slab], self._ends[slab] = [], self._starts[slab]
-        self.append(slab, piece)
+        self.add(slab, piece)
         return piece.n_rows
 
     def __len__(self) -> int:
@@ -161,13 +178,14 @@ class _Spilled(Sequence[Piece]):
         return self._parts(slab)[0]
 
 
-def spill(rows: Pass, request: Request, summaries: Summaries) -> Cells:
-    """Read the rows of `summaries` again, and return their cells on disk."""
+def spill(rows: Pass, request: Request, summaries: Summaries, most_bytes: float) -> Cells:
+    """Read the rows of `summaries` again; return their cells, on disk if past `most_bytes`."""
     cells, features, local = summaries.cells, summaries.features, threading.local()
     assert cells is not None
     slab_of = slabs(summaries.count)
     sizes = np.bincount(slab_of, summaries.count).astype(np.int64)
-    pieces = _Spilled(sizes, 1 + len(cells.levels), 1 + len(features))
+    fits = replace(cells, n_rows=summaries.n_rows).bytes_for(len(features)) <= most_bytes
+    pieces = (_Held if fits else _Spilled)(sizes, 1 + len(cells.levels), 1 + len(features))
 
     def split(block: Block) -> list[tuple[int, Piece]]:
         if not hasattr(local, "reader"):
@@ -179,12 +197,13 @@ def spill(rows: Pass, request: Request, summaries: Summaries) -> Cells:
             keys = [find(key) for find, key in zip(local.finders, ids, strict=True)]
             columns = [*map(each.factors.column, features[:-1]), each.net_response()]
             piece = _piece(keys, columns, each.weights)
-            found += [(slab, joined([share])) for slab, share in piece.by_slab(slab_of)]
+            shares = list(piece.by_slab(slab_of))
+            found += [(slab, joined([own]) if len(shares) > 1 else piece) for slab, own in shares]
         return found
 
     for found in rows.in_order(split):
         for slab, piece in found:
-            pieces.append(slab, piece)
+            pieces.add(slab, piece)
     with ThreadPoolExecutor(min(rows.plan.concurrent, _SORTING)) as pool:
         n_rows = sum(pool.map(lambda slab: pieces.fold(slab, cells.pivots), range(len(pieces))))
     return replace(cells, pieces=pieces, n_rows=n_rows, is_grouped=True)

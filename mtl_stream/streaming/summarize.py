@@ -106,7 +106,7 @@ def open_rows(
 ) -> Iterator[Callable[[Fences], Summaries]]:
     """Yield the function that summarises the rows, less those outside some fences.
 
-    Cells that take more than `cell_bytes` go to a temporary file, in a second pass. With a fit's
+    Cells that take more than `cell_bytes` are gathered in a second pass. With a fit's
     `constants` the formula is that fit's, and nothing more is absorbed.
     """
     if parse_formula(formula).failures is not None:
@@ -158,7 +158,9 @@ def _read(rows: Pass, request: Request, cell_bytes: float) -> Summaries:
         raise request.no_rows(result.losses)
     request = replace(request, formula=result.formula)  # what was kept may absorb more
     if result.cells and result.cells.pieces is None:
-        result, n_passes = replace(result, cells=spill(rows, request, result)), n_passes + 1
+        # The first pass needs room to sort all of them at once, and this one does not.
+        cells = spill(rows, request, result, 2 * cell_bytes)
+        result, n_passes = replace(result, cells=cells), n_passes + 1
     files = origins(rows.snapshot, request.where) if source.stored else ()
     result = result.grouped(rows.plan.concurrent)
     return replace(result, grid=grid, digests=(digest(result),), origins=files, n_passes=n_passes)

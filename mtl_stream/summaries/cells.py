@@ -81,9 +81,8 @@ def slabs(rows: np.ndarray) -> np.ndarray:
     return np.unique((rows.cumsum() - rows) // size, return_inverse=True)[1].astype(np.int32)
 
 
-def folded(shares: Sequence[Share], pivots: np.ndarray) -> Piece:
-    """Return these rows in order of unit and keys, with each cell folded."""
-    piece = joined(shares)
+def folded(piece: Piece, pivots: np.ndarray) -> Piece:
+    """Return the rows in order of unit and keys, with each cell folded. It may change `piece`."""
     is_sorted, ties = compare(piece.keys)
     if not is_sorted:
         order = np.arange(piece.n_rows, dtype=np.int32)
@@ -120,7 +119,9 @@ class Cells:
             for shares in pool.map(lambda piece: list(piece.by_slab(slab_of)), self.pieces):
                 for slab, share in shares:
                     found[slab].append(share)
-            pieces = list(pool.map(lambda slab: folded(found[slab], self.pivots), sorted(found)))
+            pieces = list(
+                pool.map(lambda slab: folded(joined(found[slab]), self.pivots), sorted(found))
+            )
         n_rows = sum(piece.n_rows for piece in pieces)
         # Where cells are nearly as many as rows, folding often would only cost time.
         due = max(_FIRST_FOLD, n_rows * (2 if 3 * n_rows < 2 * self.n_rows else 16))
