@@ -10,7 +10,7 @@ from mtl_stream.drift.timeline import Timeline
 from mtl_stream.errors import ModelError
 from mtl_stream.formula.categories import reference
 from mtl_stream.formula.design import Design
-from mtl_stream.formula.features import label, sorted_labels
+from mtl_stream.formula.features import sorted_labels
 from mtl_stream.formula.ranking import Orders, in_order, reference_first
 from mtl_stream.formula.terms import Further, key_name
 from mtl_stream.further.blocks import Blocks
@@ -22,6 +22,7 @@ from mtl_stream.mixed.gls import Membership
 from mtl_stream.mixed.reml import Known, MixedFit, first_guess
 from mtl_stream.model.further import LevelEffects, table_of
 from mtl_stream.model.times import as_numbers
+from mtl_stream.summaries.cells import labels_of
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
@@ -33,6 +34,7 @@ _SLIGHT = 0.005
 # Tolerances in the deviance: of a fit for the search, of the last fit, and with exact blocks.
 ROUGH, _CLOSE, _EXACT = 0.1, 1e-3, 1e-7
 _QUICK = 0.01  # exact blocks that take more of their budget than this serve the last steps only
+_ROUNDING = 1e-4  # of the largest effect, which an iterative solve may leave in the others
 _FIRST = 100.0  # of the first solve, whose variances are only guesses
 
 
@@ -49,7 +51,7 @@ def _ranked(part: Further, levels: pd.Index, orders: Orders) -> np.ndarray:
     """Return the places of the levels in the order of a category's."""
     if levels.nlevels > 1 or (levels.dtype.kind != "O" and not orders):
         return np.arange(len(levels))
-    labels = list(map(label, np.asarray(levels)))
+    labels = labels_of(levels)
     ranked = in_order(key_name(part.written), sorted_labels(labels), orders)
     return pd.Index(labels, object).get_indexer(pd.Index(ranked, object))
 
@@ -97,21 +99,17 @@ class Levels:
 
     def _reference(self, number: int, weighted: bool) -> int:
         """Return the level that the formula names, or else the first that has more than one row."""
-        part, levels, rank = (
-            self._design.parsed.further[number],
-            self._levels[number],
-            self._ranks[number],
-        )
+        part, levels = self._design.parsed.further[number], self._levels[number]
         if len(part.written) == 1 and reference(part.written[0]) is not None:
-            labels = list(map(label, np.asarray(levels)))
+            labels = labels_of(levels)
             return labels.index(reference_first(part.written[0], labels)[0])
-        rows = np.zeros(len(levels))
+        rows, rank = np.zeros(len(levels)), self._ranks[number]
         for keys, values in self.table.pieces:
             least = np.maximum(values[0] ** 2 * (not weighted), 1.0)
             rows += np.bincount(keys[self.table.factors[number].key], least, len(levels))
-            if rows[rank[0]] > 1.5:
+            if rows[rank[0]].round() > 1:
                 break
-        return int(rank[np.argmax(rows[rank] > 1.5)])
+        return int(rank[np.argmax(rows[rank].round() > 1)])
 
     def _white(self, summaries: Summaries, number: int) -> np.ndarray:
         features, part = self._design.further[number], self._design.parsed.further[number]
@@ -143,10 +141,8 @@ class Levels:
 
     def _setting(self, part: Part, tolerance: float | None) -> Setting:
         evidence, table = part.evidence, self.table.take(part.units)
-        rows, loadings = (
-            evidence.forms.rows,
-            evidence.basis.matrix.T @ table.centred(evidence.basis),
-        )
+        rows, basis = evidence.forms.rows, evidence.basis
+        loadings = basis.matrix.T @ table.centred(basis)
         products = np.einsum("cjm,cam->jam", rows, rows[:, : len(rows)], order="C")
         blocks = self._quick if tolerance == ROUGH else self._blocks
         tolerance = tolerance or (_EXACT if blocks.exact else _CLOSE)
@@ -162,10 +158,8 @@ class Levels:
     ) -> Joint:
         """Estimate the effects at given variances."""
         forms, setting = part.evidence.without(part.outliers).forms, self._setting(part, tolerance)
-        x, known = (
-            np.concatenate([factor.ravel(), *start.values]),
-            replace(known, root=None, pattern=None),
-        )
+        x = np.concatenate([factor.ravel(), *start.values])
+        known = replace(known, root=None, pattern=None)
         return self._keep(Joint(x, forms, part.membership, known, setting, start), part)
 
     def fit(
@@ -188,7 +182,7 @@ class Levels:
             for each in self.table.factors
         ]
         random = [root is not None for root in wide]
-        if not any(random) or not all(random):
+        if not (random and all(random)):
             none = Start([None if root is None else 0 * root for root in wide])
             point = self._without_spanned(part, factor, known, none)
         if any(random):
@@ -206,42 +200,32 @@ class Levels:
 
     def _without_spanned(self, part: Part, factor: np.ndarray, known: Known, start: Start) -> Joint:
         """Solve for the absorbed effects, less the levels that add nothing to the model."""
-        design, q = self._design, part.evidence.forms.q
+        forms, further = part.evidence.forms, self._design.parsed.further
+        absorbed = [key_name(each.written) for each in further if not each.random]
+        if self.table.n_absorbed >= forms.n_rows - forms.q - forms.p:
+            raise ModelError(
+                f"{' and '.join(absorbed)} has as many levels as there are rows, so no noise "
+                "is left to estimate. Check that it is no id or measurement."
+            )
         while True:
-            absorbed = [key_name(each.written) for each in design.parsed.further if not each.random]
-            if (
-                sum(
-                    self.table.split(self.table.free)[n].sum()
-                    for n, root in enumerate(start.roots)
-                    if root is None
-                )
-                >= part.evidence.forms.n_rows - q - part.evidence.forms.p
-            ):
-                raise ModelError(
-                    f"{' and '.join(absorbed)} has as many levels as there are rows, so no noise "
-                    "is left to estimate. Check that it is no id or measurement."
-                )
             try:
                 point = self.solve(part, factor, known, start, _FIRST)
                 if not (spare := point.system.redundant).any():
                     return point
             except SpannedError as error:
                 columns, effects = error.args
-                if columns[0] >= q:
-                    raise _spanned(
-                        [(*part.evidence.terms, None)[j] for j in columns], absorbed
-                    ) from None
-                # A heterogeneous term keeps its mean, so the last level that makes it goes.
-                order = self.table.join(
-                    [r + first for r, first in zip(self._ranks, self.table.ends, strict=False)]
-                ).astype(int)
-                size, spare = np.abs(effects[0, order]), np.zeros(effects.shape[1], bool)
-                spare[order[np.flatnonzero(size > 1e-4 * size.max())[-1]]] = True
-            factors = [
-                each._replace(free=each.free & ~own[0])
-                for each, own in zip(self.table.factors, self.table.split(spare), strict=True)
-            ]
-            self.table = replace(self.table, factors=factors)
+                if columns[0] >= forms.q:
+                    names = [(*part.evidence.terms, None)[j] for j in columns]
+                    raise _spanned(names, absorbed) from None
+                spare = np.arange(effects.shape[1]) == self._last_of(effects[0])
+            self.table = self.table.without(spare)
+
+    def _last_of(self, effects: np.ndarray) -> int:
+        """Return the last level among `effects` (L,). It goes, and a bar's term keeps its mean."""
+        pairs = zip(self._ranks, self.table.ends, strict=False)
+        order = np.concatenate([rank + first for rank, first in pairs])
+        size = np.abs(effects[order])
+        return int(order[np.flatnonzero(size > _ROUNDING * size.max())[-1]])
 
     def _is_nested(self, key: int) -> bool:
         for (keys, _), starts in zip(self.table.pieces, self.table.starts, strict=True):

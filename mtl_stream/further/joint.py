@@ -71,10 +71,7 @@ class Joint(Point):
             None if root is None else _with_floor(root) for root in self.roots
         ]
         self.shares = np.ascontiguousarray(dense(membership), np.float64)
-        self.n_fixed = sum(
-            int(each.free.sum()) * len(each.loadings) * (each.white is None)
-            for each in self.table.factors
-        )
+        self.n_fixed = self.table.n_absorbed
         forms = replace(forms, n_rows=forms.n_rows - self.n_fixed)
         super().__init__(own, forms, membership, known, np.empty_like(forms.rows))
         self.cancelled += 1e13 * setting.tolerance * (not setting.blocks.exact)

@@ -76,6 +76,16 @@ class Table:
         """(L,)"""
         return self.join([np.tile(each.free, (len(each.loadings), 1)) for each in self.factors]) > 0
 
+    @property
+    def n_absorbed(self) -> int:
+        """The number of absorbed effects that are estimated."""
+        return sum(int(each.free.sum()) for each in self.factors if each.white is None)
+
+    def without(self, effects: np.ndarray) -> "Table":
+        """Return the table in which the absorbed `effects` (L,) that are marked are zero."""
+        pairs = zip(self.factors, self.split(effects), strict=True)
+        return replace(self, factors=[f._replace(free=f.free & ~own[0]) for f, own in pairs])
+
     def split(self, effects: np.ndarray) -> list[np.ndarray]:
         """Return views (..., r, levels) of `effects` (..., L), one for each factor."""
         return [
