@@ -219,6 +219,14 @@ def test_series_that_seldom_switch_converge():
     assert 0 <= fit.selection[1] <= 2 * (fit.loglik - one.loglik) + 0.1
 
 
+def test_new_units_of_many_rows_are_placed_as_the_fit_placed_them(monkeypatch):
+    monkeypatch.setattr(passes, "_FEW_ROWS", 0)
+    fit = fitted(sample := draw(Scenario(("negative_binomial",), 40, 60, 2, 1.0, shape=2.0), 0))
+    grown = fit.with_units(sample.data.eval("unit = unit + 100"))
+    np.testing.assert_allclose(grown.unit_coefs[40:], fit.unit_coefs, atol=0.005)
+    np.testing.assert_allclose(grown.membership[40:], fit.membership, atol=0.005)
+
+
 def test_samples_of_many_units_and_threads_change_nothing(monkeypatch):
     sample = draw(Scenario(("binomial",), 1200, 10, 2, 0.0, gap=4.0, psi=0.2), 0)
     whole = fitted(sample, threads=1)
