@@ -21,7 +21,7 @@ from mtl_stream.formula.terms import parse_formula, require_one_bar, without_dot
 from mtl_stream.glm.supplier import GlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
-from mtl_stream.model import inference, schema, transfer, updating
+from mtl_stream.model import forecasts, inference, schema, transfer, updating
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked, pick
 from mtl_stream.predict import outputs
@@ -59,7 +59,7 @@ class Fit(Model):
 
     @property
     def plot(self) -> Plots:
-        """Plots of the fit: `fit.plot.path()`, `.units()`, `.coefficients()` and `.map()`."""
+        """Plots of the fit: `fit.plot.path()`, `.units()`, `.coefficients()` and others."""
         return Plots(self)
 
     @checked
@@ -120,20 +120,20 @@ class Fit(Model):
     ) -> pd.Series:
         """Return the `rmse` and the mean `log_density` of held-out rows or their summaries.
 
-        The options are those of `summarize`.
+        With a time there is only the `rmse`. The options are those of `summarize`.
 
         >>> print(fit.score(rows).rmse.round())
         1.0
         """
-        if self.time:
-            raise ModelError("score cannot allow for drift. With a time, score fit.predict(data).")
         if self.family != "gaussian":
             raise ModelError(
                 "score needs a Gaussian fit. For other families, score fit.predict(data)."
             )
         reading = pick(Reading, locals())
         with finishing(checkpoint, storage_options):
-            return transfer.score(self, self._summaries(data, reading))
+            return (forecasts if self.time else transfer).score(
+                self, self._summaries(data, reading)
+            )
 
     def _summaries(self, data: Any, reading: Reading) -> Summaries:
         """Return the summaries of other rows, which have the fit's weights unless told."""
@@ -222,7 +222,7 @@ def open_supplier(
         return
     if options.holdout is not None:
         columns = parse_formula(options.holdout.formula).columns()
-        options.holdout.design(without_dot(formula, columns, reading.weights))
+        options.holdout.design(without_dot(formula, columns, reading.weights, reading.time))
         options.holdout.check_alike(reading.weights, False, "the rows")
     cell_bytes = np.inf if reading.given("cache") else cell_room()
     with open_rows(data, formula, reading, None, cell_bytes) as read:

@@ -46,6 +46,7 @@ class MutualTransferRegressor(_base.RegressorMixin, _base.BaseEstimator):  # typ
         formula: str,
         *,
         family: str = "gaussian",
+        time: str | None = None,
         penalty: str = "mcp",
         method: str = "refined",
         n_subgroups: int | None = None,
@@ -57,6 +58,7 @@ class MutualTransferRegressor(_base.RegressorMixin, _base.BaseEstimator):  # typ
     ) -> None:
         self.formula = formula
         self.family = family
+        self.time = time
         self.penalty = penalty
         self.method = method
         self.n_subgroups = n_subgroups

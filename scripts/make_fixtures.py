@@ -15,6 +15,7 @@ from mtl_stream.io.atomic import FORMAT_VERSION
 
 FORMULA = "y ~ x + kind + (1 + z | site:year)"
 FURTHER = "y ~ x + absorb(kind) + (1 + z | site:year) + (1 + x | site)"
+DRIFTING = "level ~ x + (1 + z | site:year)"
 
 
 def rows() -> pd.DataFrame:
@@ -25,12 +26,14 @@ def rows() -> pd.DataFrame:
         {
             "site": [f"0{number // 2}" for number in unit],
             "year": 2020 + unit % 2,
+            "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(np.tile(np.arange(20), 16), "D"),
             "kind": rng.choice(["a", "b", "c"], len(unit)),
             "w": rng.uniform(0.5, 2, len(unit)),
             "x": x,
             "z": z,
             "y": y,
             "sign": np.where(y + rng.logistic(size=len(y)) > 0, "up", "down"),
+            "level": y + (rng.normal(size=(16, 20)) + rng.normal(size=20)).cumsum(axis=1).ravel(),
         }
     )
 
@@ -47,6 +50,8 @@ def main() -> None:
         binomial = mtl.fit(data, FORMULA.replace("y ~", "sign ~"), family="binomial")
         (cells := mtl.summarize(data, FURTHER, clustered="site")).save(folder / "cells.zarr")
         fits = {"gaussian": mtl.fuse(summaries), "binomial": binomial, "further": mtl.fuse(cells)}
+        (timed := mtl.summarize(data, DRIFTING, time="day")).save(folder / "timed.zarr")
+        fits["drifting"] = mtl.fuse(timed)
         for label, fit in fits.items():
             fit.save(folder / f"{label}.zarr")
             fit.coef_table().to_csv(folder / f"{label}-coefficients.csv", index=False)

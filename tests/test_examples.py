@@ -50,6 +50,14 @@ def test_the_climate_example_agrees_with_table_3(monkeypatch, capsys):
     assert {term: float(lines[term][1]) for term in table} == pytest.approx(table, abs=0.15)
 
 
+def test_updated_forecasts_are_the_closest(tmp_path, monkeypatch, capsys):
+    arguments = [public.csv_file("Cigar", tmp_path), "--plot", tmp_path / "plot.png"]
+    out = run_example("forecast.py", arguments, monkeypatch, capsys)
+    _, plain, once, updated = map(float, re.search(r"^1992 .*", out, re.MULTILINE)[0].split())
+    assert updated < once < plain
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_workstation_example_finds_the_subgroups(monkeypatch, capsys):
     out = run_example("workstation.py", [], monkeypatch, capsys)
     assert "100 of 100 units are in their true subgroup" in out

@@ -258,7 +258,28 @@ def merge(args: Namespace) -> Result:
             return _save_summaries(mtl.merge(args.summaries, **options), args)
 
 
+def update(args: Namespace) -> Result:
+    check_destination(_at(args.out, args), "fit", overwrite=args.overwrite)
+    before, options = mtl.Fit.of(schema.load(_at(args.saved, args))), _given(args, _READING)
+    args.formula = before.formula
+    data = _saved_summaries(args) or args.data
+    if args.families:
+        options["family"] = read_mapping(_open(args.families, args), "family", before.design.units)
+    with progress("Reading") as advance:
+        fitted = before.with_units(data, progress=advance, **options)
+    fitted.save(args.out, **_writing(args))
+    cautions = [each for each in fitted.cautions if each not in before.cautions]
+    for caution in cautions:
+        note(caution)
+    added = {n: getattr(fitted, n) - getattr(before, n) for n in ("n_rows", "n_units", "n_dropped")}
+    text = "Added {n_rows:,} rows and {n_units:,} units; {n_dropped:,} rows dropped".format(**added)
+    out = display(args.out)
+    return f"{text}\nSaved to {out}", added | {"findings": cautions, "out": out}
+
+
 def heterogeneity(args: Namespace) -> Result:
+    if args.time:
+        raise MtlError("heterogeneity cannot allow for drift. Leave --time out.")
     if args.plot:
         require_matplotlib()
         ending = table_format(picture := _at(args.plot, args), (".png", ".svg", ".pdf"))[1:]

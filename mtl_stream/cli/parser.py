@@ -53,13 +53,15 @@ def _add_opening(add: Any) -> None:
     add("--absent-chunks", choices=["error", "fill"], help="fill: read them as the fill value")
 
 
-def _add_reading(parser: argparse.ArgumentParser, *, cluster: bool = True) -> None:
+def _add_reading(
+    parser: argparse.ArgumentParser, *, cluster: bool = True, keys: bool = True
+) -> None:
     add = parser.add_argument_group("reading the rows").add_argument
     add("--weights", metavar="COLUMN", help="precision weights of the rows")
     add("--where", metavar="FILTER", help="use only these rows, as in 'year <= 2016'")
     add("--threads", type=int, metavar="N", help="tasks at once (default: one for each core)")
     _add_opening(add)
-    if cluster:
+    if cluster and keys:
         add("--time", metavar="COLUMN", help="numbers or dates: let the units drift, and forecast")
         add(
             "--clustered-by",
@@ -67,6 +69,7 @@ def _add_reading(parser: argparse.ArgumentParser, *, cluster: bool = True) -> No
             metavar="COLUMN",
             help="cluster the standard errors by this column; repeat for two",
         )
+    if cluster:
         add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://host:8786")
         add("--checkpoint", metavar="PATH", help="keep finished work here, and resume from it")
         add("--cache", metavar="PATH", help="keep each file's summaries; read only what changed")
@@ -202,6 +205,15 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("--keep", nargs="+", action="extend", metavar="COLUMN", help="copy these columns too")
 
 
+def _update(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("saved", metavar="FIT", help="a fit that 'fit -o' or 'update -o' saved")
+    add("data", metavar="DATA", help=_DATA + "; or saved summaries")
+    add("--families", metavar="FILE", help="where each unit has its own: the new units' families")
+    _add_reading(parser, keys=False)
+    _add_output(parser, "the Zarr store to save the fit in, which may be FIT", required=True)
+
+
 def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("fit", metavar="FIT", help="a fit that 'fit -o' saved")
     add = _add_output(parser, "the HTML file", required=True)
@@ -247,6 +259,7 @@ _COMMANDS = {
     "demo": (_demo, "simulate a store, stream it, fit it, and show the truth beside it"),
     "fit": (_fit, "find the subgroups and estimate the model"),
     "predict": (_predict, "predict each row from a saved fit"),
+    "update": (_update, "give a saved fit new units or, with a time, later rows, without a refit"),
     "report": (_report, "write a saved fit as one HTML page"),
     "heterogeneity": (_heterogeneity, "tell which terms differ between units"),
     "summarize": (_summarize, "read the rows once and save each unit's summary"),

@@ -1,5 +1,6 @@
 """What a fit keeps of each unit's course: enough to predict at any time, and to take new rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,6 +77,7 @@ def follow(
     ends: Ends,
     gram: np.ndarray,
     belief: Belief | None,
+    weigh: Callable[[Chunk], Chunk] = lambda chunk: chunk,
 ) -> Knots:
     """Move `ends` and `gram` on over the rows. Given a `belief`, return knots for those.
 
@@ -94,5 +96,5 @@ def follow(
                 tuple(chunk), law.ratio, steps, filtered, tuple(belief), stride, tuple(knots)
             )
 
-    timeline.visit(work, *columns, places)
+    timeline.visit(lambda chunk: work(weigh(chunk)), *columns, places)
     return knots

@@ -23,8 +23,8 @@ from mtl_stream.further.errors import Portion, with_few_levels
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture, posterior
+from mtl_stream.model.forecasts import residual_columns, residual_mix
 from mtl_stream.model.solution import Solution
-from mtl_stream.model.updating import residual_columns, residual_mix
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.rows import Fences
 from mtl_stream.summaries.moments import Moments

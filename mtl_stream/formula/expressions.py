@@ -26,7 +26,7 @@ from mtl_stream.columns.blocks import (
 )
 from mtl_stream.columns.spelling import plain, plain_all
 from mtl_stream.errors import DataError, FormulaError, suggest
-from mtl_stream.formula.model_dates import count_days, fields_of
+from mtl_stream.formula.model_dates import count_days, count_years, fields_of
 from mtl_stream.formula.syntax import Node, parse
 
 _ARITHMETIC: dict[str, Any] = {
@@ -44,6 +44,7 @@ _MATH: dict[str, Any] = {
     **{"round": np.rint, "ceiling": np.ceil, "pmin": np.minimum, "pmax": np.maximum},
 }
 _CALENDAR = ("year", "quarter", "month", "day", "dayofyear", "weekday", "hour")
+_IN_PANDAS = {"order": "values", "dayofyear": "day_of_year", "weekday": "day_of_week"}
 _ARITY = {
     **{name: function.nin for name, function in _MATH.items()},
     **dict.fromkeys((*_CALENDAR, "I", "as.numeric", "is.na", "isna"), 1),
@@ -55,6 +56,9 @@ _WHOLE_COLUMN = {
 }
 TIME = "as time"  # a function that no formula can spell
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
+_DATED, _QUARTER = re.compile(r"\s*\d{4}[-Q]"), re.compile(r"^(\d{4})-?Q([1-4])$")
+_RANGE_END = re.compile(r"/\d{4}-\d\d-\d\d$")  # as pandas spells a week
+_QUOTE_IT = "Mend that value, or compare text with quoted text, as in I(answer == 'yes')."
 
 
 def check(tree: Node) -> Node:
@@ -127,7 +131,9 @@ def _by_level(column: Coded, function: Callable[[np.ndarray], Any]) -> np.ndarra
     return results[column.codes]
 
 
-def _from_text(values: Any, convert: Callable[[Any], Any], wanted: str, node: Node) -> Any:
+def _from_text(
+    values: Any, convert: Callable[[Any], Any], wanted: str, node: Node, remedy: str = _QUOTE_IT
+) -> Any:
     try:
         return convert(values)
     except (ValueError, TypeError):
@@ -136,10 +142,7 @@ def _from_text(values: Any, convert: Callable[[Any], Any], wanted: str, node: No
                 convert(np.array([value], object))
             except (ValueError, TypeError):
                 break
-        raise DataError(
-            f"{node.name} needs {wanted}, but meets {value!r}. Mend that value, or compare text "
-            "with quoted text, as in I(answer == 'yes')."
-        ) from None
+        raise DataError(f"{node.name} needs {wanted}, but meets {value!r}. {remedy}") from None
 
 
 def numbers(value: Any, node: Node) -> Any:
@@ -177,7 +180,7 @@ def _dates(value: Any, node: Node) -> pd.DatetimeIndex:
 def _date_field(values: list[Any], field: str, node: Node) -> list[np.ndarray]:
     """Return a field of each array of dates. The field "order" is one by which they compare."""
     try:
-        name = "values" if field == "order" else field
+        name = _IN_PANDAS.get(field, field)
         return [np.asarray(getattr(_dates(value, node), name)) for value in values]
     except DataError:
         found = [(fields_of(value) or {}).get(field) for value in values]
@@ -196,23 +199,28 @@ def _calendar(value: Any, node: Node) -> np.ndarray:
     return _date_field([value], node.value, node)[0]
 
 
+def _first_days(text: np.ndarray) -> np.ndarray:
+    """Return the dates that text spells. A month, a quarter or a week stands for its first day."""
+    dates = pd.Series(text, dtype=str).str.strip().str.replace(_RANGE_END, "", regex=True)
+    dates = dates.str.replace(_QUARTER, lambda m: f"{m[1]}-{3 * int(m[2]) - 2:02}", regex=True)
+    return pd.to_datetime(dates.to_numpy(), format="ISO8601", utc=True).tz_localize(None).to_numpy()
+
+
 def _time(value: Any, node: Node) -> np.ndarray:
-    """Return times as numbers or as dates. Those of a model's calendar are days, in even months."""
+    """Return times as numbers or as dates. Those of a model's calendar are in years."""
     if isinstance(value, Coded):
         used = in_use(value)
         levels = value.values[used]
-        if isinstance(value, ModelDates) and (fields := fields_of(levels)):
-            levels = fields["order"] / (86400e6 * 12 * 31) * 365.25
+        if isinstance(value, ModelDates):
+            levels = count_years(levels, value.calendar, node.name)
         found = pd.Series(_time(levels, node), np.flatnonzero(used))
         return found.reindex(range(len(used) + 1)).to_numpy()[value.codes]
-    if value.dtype.kind in "OUT" and len(value) and _DATE.fullmatch(str(value[0]).strip()):
-        value = np.asarray(_dates(value, node))
-    if value.dtype.kind == "M":
-        return value.astype("M8[us]", copy=False)
     if value.dtype.kind in "OUT":
-        wanted = "numbers, or dates written as 2020-01-31"
-        return _from_text(value, lambda text: np.asarray(text, np.float64), wanted, node)
-    return numbers(value, node)
+        is_dated = len(value) and _DATED.match(str(value[0]))
+        convert = _first_days if is_dated else lambda text: np.asarray(text, np.float64)
+        wanted = "numbers, or dates written as 2020-01-31, 2020-01 or 2020Q1"
+        value = _from_text(value, convert, wanted, node, "Mend that value, or convert the column.")
+    return value.astype("M8[us]", copy=False) if value.dtype.kind == "M" else numbers(value, node)
 
 
 def _unless(absent: Any, result: Any) -> Any:

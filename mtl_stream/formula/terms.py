@@ -363,8 +363,8 @@ def parse_formula(text: str) -> Formula:
         raise LimitError("The formula chains too many operators. Shorten it.") from None
 
 
-def without_dot(text: str, names: Sequence[str], weights: str | None) -> str:
-    """Spell out `.` as the `names` that are not the response, an offset, a factor or the weights.
+def without_dot(text: str, names: Sequence[str], *others: str | None) -> str:
+    """Spell out `.` as the `names` that are not the response, an offset, a factor or in `others`.
 
     >>> without_dot("y ~ . + (1 | u)", ["u", "a", "y", "b c"], None)
     'y ~ (a + `b c`) + (1 | u)'
@@ -373,10 +373,10 @@ def without_dot(text: str, names: Sequence[str], weights: str | None) -> str:
     if not any(factor.text == "." for factor in formula.factors):
         return text
     nodes = [formula.response, formula.failures, *formula.offsets, *chain(*formula.keys())]
-    taken = {weights, *formula.units, *(name for node in nodes if node for name in node.columns())}
-    if not (others := [quote(str(name)) for name in names if name not in taken]):
+    taken = {*others, *formula.units, *(name for node in nodes if node for name in node.columns())}
+    if not (rest := [quote(str(name)) for name in names if name not in taken]):
         raise FormulaError(f"The data have no other column for the '.' in {text!r}. Remove it.")
-    return replace_dots(text, f"({' + '.join(others)})")
+    return replace_dots(text, f"({' + '.join(rest)})")
 
 
 def require_one_bar(text: str, subject: str) -> None:

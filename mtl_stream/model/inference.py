@@ -159,6 +159,7 @@ def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
                 index = pd.Index(levels, name=content(node).name)
                 return values.set_axis(index).to_frame(INTERCEPT).rename_axis(columns="term")
     known = [unit, *(key_name(part.key) for part, _, _ in fit.further)]
+    known += [fit.time] if fit.time else []
     raise ModelError(f"The fit has no factor {factor!r}. {suggest(str(factor), known)}")
 
 

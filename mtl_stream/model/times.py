@@ -21,5 +21,11 @@ def as_numbers(times: np.ndarray, name: str | None, dated: bool) -> np.ndarray:
 
 
 def as_times(numbers: np.ndarray, dated: bool) -> np.ndarray:
+    """Undo `as_numbers`. Whole numbers and whole days come back as such."""
+    is_whole = bool(np.all((numbers == np.rint(numbers)) & (np.abs(numbers) < 2.0**63)))
+    if not dated:
+        return numbers.astype(np.int64) if is_whole else numbers
+    if is_whole:
+        return numbers.astype(np.int64).astype("M8[D]")
     # A float of days holds a date to about a microsecond.
-    return _EPOCH + np.rint(numbers * 86400e3).astype("m8[ms]") if dated else numbers
+    return np.rint(numbers * 86400e3).astype(np.int64).astype("M8[ms]")

@@ -69,7 +69,7 @@ def to_xarray(fit: Model) -> "xr.Dataset":
         suffix, values = "" if column == "estimate" else f"_{column}", table[column].to_numpy()
         variables[f"beta{suffix}"] = (("global_term",), values[:p])
         variables[f"alpha{suffix}"] = (("subgroup", "term"), values[p:].reshape(fit.alpha.shape))
-    if fit.further:
+    if fit.further or fit.time:
         for name, frame in {"effect": effects_table(fit), "variance": _variances(fit)}.items():
             variables |= {f"{name}_{c}": ((name,), own.to_numpy()) for c, own in frame.items()}
     by_unit = {
@@ -99,6 +99,8 @@ def to_xarray(fit: Model) -> "xr.Dataset":
     attrs = {name: getattr(fit, name) for name in names}
     attrs |= {"n_components": fit.n_components}
     attrs |= {"singular": int(fit.singular), "converged": int(fit.converged)}
+    if fit.time:
+        attrs |= {"time": fit.time, **fit.drift.add_prefix("drift_").to_dict()}
     path = path_dataset(fit)
     renamed = path.rename({name: f"path_{name}" for name in path.data_vars})
     return xr.Dataset(variables, coords, attrs).assign(renamed.data_vars)

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.terms import key_name
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.io.tables import beside_ids, write_table
-from mtl_stream.model.inference import coef_table, unit_table
+from mtl_stream.model.inference import coef_table, effects, unit_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 from mtl_stream.summaries.cells import labels_of
@@ -38,13 +39,16 @@ def units_overview(fit: Model) -> pd.DataFrame:
 
 
 def effects_table(fit: Model) -> pd.DataFrame:
-    """Return a row for each level and term of every further bar and absorbed term."""
+    """Return a row for each level and term of every further bar, absorbed term and time."""
     rows: list[tuple[str, str, str, float, float]] = []
     for part, features, own in fit.further:
         labels = (labels_of(own.levels, place) for place in range(own.levels.nlevels))
         levels, factor = list(map(":".join, zip(*labels, strict=True))), key_name(part.key)
         for feature, values, errors in zip(features, own.values, own.errors, strict=True):
             rows += zip(repeat(factor), levels, repeat(feature.name), values, errors)
+    if fit.time:
+        shared, doubt = (effects(fit, fit.time, errors=each)[INTERCEPT] for each in (False, True))
+        rows += zip(repeat(fit.time), shared.index.astype(str), repeat(INTERCEPT), shared, doubt)
     table = pd.DataFrame(rows, columns=["factor", "level", "term", "estimate", "std_error"])
     return table.astype(
         {"factor": str, "level": str, "term": str, "estimate": float, "std_error": float}
@@ -65,7 +69,7 @@ def export(
 
     `table` is "units" (each unit's subgroup and coefficients), "coefficients" (`coef_table`, to
     which `clustered` goes), "unit_table", "membership" (each unit's probability of each
-    subgroup), "boundaries", "subgroup_psi" or "effects" (of all further factors).
+    subgroup), "boundaries", "subgroup_psi" or "effects" (of further factors and the time).
 
     >>> fit.export("units.csv")
     """

@@ -14,6 +14,7 @@ from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 from mtl_stream.report import drawing
 from mtl_stream.report.drawing import GREY, INK, colour, literal, panels, prepare, span, tidy
+from mtl_stream.report.forecasts import draw_forecasts
 from mtl_stream.report.levels import Apart, set_apart
 from mtl_stream.report.maps import draw_map
 
@@ -25,13 +26,13 @@ _REMOTE = 2.0  # deviations from zero, past which a feature's values hardly reac
 
 
 class Plots:
-    """`fit.plot.path()`, `.units()`, `.coefficients()` and `.map()`."""
+    """`fit.plot.path()`, `.units()`, `.coefficients()`, `.map()` and `.forecast()`."""
 
     def __init__(self, fit: Model) -> None:
         self._fit = fit
 
     def __repr__(self) -> str:
-        return "Plots of a fit: call .path(), .units(), .coefficients() or .map()"
+        return "Plots of a fit: call .path(), .units(), .coefficients(), .map() or .forecast()"
 
     def _terms(self, terms: str | Sequence[str] | None, most: int) -> list[str]:
         """Return `terms` checked, or else those in which the subgroups differ most."""
@@ -246,6 +247,17 @@ class Plots:
         columns or as its index, and the columns lon and lat, or x and y.
         """
         return draw_map(self._fit, locations, term and self._terms(term, 1)[0], figure)
+
+    @checked
+    def forecast(
+        self, data: Any, units: Any = None, *, interval: float = 0.95, figure: Any = None
+    ) -> Any:
+        """Draw each of `units` over time: its responses, the fit's values, and its forecasts.
+
+        `data` holds past rows, and later ones that need no response. The default is its first six
+        units. Rows of one unit and time are averaged.
+        """
+        return draw_forecasts(self._fit, data, units, interval, figure)
 
 
 def _draw_intervals(axes: Any, table: pd.DataFrame, colours: list[str]) -> None:

@@ -83,18 +83,22 @@ def _about_the_subgroups(fit: Model) -> list[str]:
     return notes
 
 
+def _plainly(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
 def _about_time(fit: Model) -> list[str]:
     if fit.solution.drift is None:
         return []
-    drift, steps = fit.drift, "days" if fit.solution.drift.dated else f"in {fit.time}"
+    drift, steps = fit.drift, "days" if fit.solution.drift.dated else f"units of {fit.time}"
     own, shared = "The units show no drift about their own lines.", "They share no effect of time."
     if drift.unit:
         own = (
             f"Each unit drifts about its own line, with a standard deviation of {drift.unit:.3g}. "
-            f"Half of a departure is left after {drift.half_life:,.3g} {steps}."
+            f"Half of a departure is left after {_plainly(drift.half_life)} {steps}."
         )
     if drift.shared:
-        season = f", and repeats every {drift.season:,.4g} {steps}" * bool(drift.season > 0)
+        season = f", and repeats every {_plainly(drift.season)} {steps}" * bool(drift.season > 0)
         shared = f"The effect of time that they share varies by {drift.shared:.3g}{season}."
     return [f"{own} {shared}"]
 

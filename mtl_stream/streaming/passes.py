@@ -17,6 +17,7 @@ from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
 from mtl_stream.formula.absorbing import unabsorbed
 from mtl_stream.formula.bases import Constants
+from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.syntax import column
 from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.io.location import PathLike, locate, refuse_overlap
@@ -88,6 +89,9 @@ class Reading(Opening):
     def request(self, formula: str) -> Request:
         parsed = parse_formula(formula)
         factors = [each.key for each in parsed.further]
+        factors += [(content(t[0]),) for t in parsed.common if len(t) == 1 and is_category(t[0])]
+        if self.time == "" or self.time in parsed.response.columns():
+            raise FormulaError(f"time={self.time!r} must name a column other than the response.")
         if self.time and (self.time in parsed.units or (column(self.time),) in factors):
             raise FormulaError(
                 f"time={self.time!r} gives each period an effect already, and cannot also be the "
@@ -275,7 +279,7 @@ def open_model(
     """
     reading.request(formula).roles()  # a mistake in the formula shows before any file is opened
     source = reading.open(data)
-    request = reading.request(without_dot(formula, source.names, reading.weights))
+    request = reading.request(without_dot(formula, source.names, reading.weights, reading.time))
     calls = [] if constants else parse_formula(request.formula).unsettled
     if calls and summarised and reading.cache is not None:
         raise MtlError(

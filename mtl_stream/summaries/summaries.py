@@ -108,6 +108,7 @@ class Summaries(Census):
             counts = f"{self.n_rows:,} estimates from {self.n_units:,} units"
             return f"Summaries of {self.formula}\n  {counts}"
         weighted = f", weighted by {self.weights}" if self.weights else ""
+        weighted += f", over {self.time}" if self.time else ""
         return (
             f"Summaries of {unabsorbed(self.formula)}\n"
             f"  {self.n_rows:,} rows in {self.n_units:,} units{weighted}; "

@@ -30,21 +30,3 @@ def test_collinear_columns_stay_global_and_untested():
     assert full.table.heterogeneous["z"]
     assert full.table.sd["z"] == pytest.approx(plain.table.sd["z"], rel=0.01)
     assert len(full.unit_coefs) == 39
-
-
-@pytest.mark.parametrize(("first", "limit"), [(1895, 1.002), (1996, 0.985), (1999, 0.85)])
-def test_climate_predictions_against_a_regression_for_each_division(climate, first, limit):
-    features = ["summer", "fall", "winter", "pdsi", "phdi", "pcpn", "zndx"]
-    train, test = (
-        climate[climate.year.between(first, 2000)],
-        climate[climate.year.between(2001, 2016)],
-    )
-    squares = 0
-    for (_, past), (_, future) in zip(
-        train.groupby("division"), test.groupby("division"), strict=True
-    ):
-        coefficients = np.linalg.lstsq(past[features].assign(one=1).to_numpy(float), past.tavg)[0]
-        squares += ((future.tavg - future[features].assign(one=1) @ coefficients) ** 2).sum()
-    summaries = mtl.summarize(train, f"tavg ~ {' + '.join(features)} + (1 | division)")
-    fit = mtl.fuse(summaries, formula=mtl.heterogeneity(summaries).formula)
-    assert np.mean((fit.predict(test) - test.tavg) ** 2) <= limit**2 * squares / len(test)

@@ -47,3 +47,12 @@ def test_further_factors_load(stores):
     assert fit.effects("site").shape == (8, 2)
     fresh = mtl.fit(stores / "rows.zarr", saved.formula, clustered="site")
     pd.testing.assert_frame_equal(mtl.fuse(saved).coef_table(), fresh.coef_table())
+
+
+@pytest.mark.parametrize("stores", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_a_time_loads(stores):
+    fit, saved = load_as_saved(stores, "drifting"), mtl.load(stores / "timed.zarr")
+    assert (fit.drift[["unit", "shared"]] > 0).all()
+    assert fit.effects("day").index[-1] == pd.Timestamp("2020-01-20")
+    fresh = mtl.fit(stores / "rows.zarr", saved.formula, time="day")
+    pd.testing.assert_frame_equal(mtl.fuse(saved).coef_table(), fresh.coef_table())

@@ -13,6 +13,7 @@ import pytest
 
 import mtl_stream as mtl
 from tests.support import ROOT
+from tests.support.forecasts import drifting
 from tests.support.periods import ABSORBED, assert_same_fit, plain, weekly
 from tests.support.summary_checks import FORMULA, Blocks, assert_same, sales, write_zarr
 
@@ -82,6 +83,15 @@ def test_further_factors_on_workers(cluster, tmp_path, monkeypatch):
         lazy = expected.predict(dd.from_pandas(rows.reset_index(), 2)).compute()
     assert spilled.n_passes == 2
     np.testing.assert_allclose(lazy, expected.predict(rows))
+
+
+def test_a_time_on_workers(cluster, tmp_path):
+    rows = (drawn := drifting(0, n_units=20, n_periods=20)).data
+    path, options = write_zarr(rows, tmp_path, 100), {"time": "time", "n_subgroups": 1}
+    expected = mtl.fit(rows, drawn.formula, **options).predict(rows)
+    with distributed.Client(cluster):
+        found = mtl.fit(path, drawn.formula, **options).predict(path)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_prediction_on_workers_and_from_data_that_they_hold(cluster, tmp_path):

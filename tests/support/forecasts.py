@@ -73,6 +73,10 @@ def rolling(fit: mtl.Fit, later: pd.DataFrame, **options):
     return pd.concat(found).loc[later.index]
 
 
+def rmse(predictions, rows):
+    return float(np.sqrt(np.mean((np.asarray(predictions) - rows.y.to_numpy()) ** 2)))
+
+
 def _ar1(rng, shape, carried):
     values = rng.normal(size=shape)
     for step in range(1, shape[-1]):
