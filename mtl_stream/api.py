@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.errors import DataError, ModelError, MtlError
+from mtl_stream.errors import DataError, FormulaError, ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.heterogeneity import judge_terms
@@ -17,8 +17,13 @@ from mtl_stream.fitting.progress import StepProgress, check_progress, counting
 from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
 from mtl_stream.fitting.supplier import SummarySupplier, Supplier
 from mtl_stream.fitting.time import supplier_of
-from mtl_stream.formula.terms import parse_formula, require_one_bar, without_dot
+from mtl_stream.formula.absorbing import ManyLevelsError
+from mtl_stream.formula.bases import Constants
+from mtl_stream.formula.features import MAX_LEVELS
+from mtl_stream.formula.terms import parse_formula, without_dot
+from mtl_stream.glm.further import FurtherGlmSupplier
 from mtl_stream.glm.supplier import GlmSupplier
+from mtl_stream.glm.timed import TimedGlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.model import forecasts, inference, schema, transfer, updating
@@ -97,9 +102,11 @@ class Fit(Model):
                 return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
         if family is None and self.family == "mixed":
             raise ModelError("The fit has a family for each unit. Give family= for the new units.")
-        reading = replace(reading, weights=weights or self.design.weights)
+        reading = replace(reading, weights=weights or self.design.weights, time=self.time)
         family = self.family if family is None else family
-        with _open_glm(data, self.formula, family, reading, self) as glm:
+        with _open_glm(data, self.design.formula, family, reading, self) as glm:
+            if isinstance(glm, TimedGlmSupplier):
+                return Fit.of(glm.update(self))
             return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self)))
 
     @checked
@@ -246,14 +253,31 @@ def summary_supplier(summaries: Summaries, formula: str | None, options: FitOpti
 def _open_glm(
     data: Any, formula: str, family: Any, reading: Reading, like: Model | None = None
 ) -> Iterator[GlmSupplier]:
-    for name in reading.given("cache", "checkpoint", "clustered", "time"):
+    for name in reading.given("cache", "checkpoint"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
-    require_one_bar(formula, "The binomial and count families")
-    with open_model(data, formula, reading, like.design.constants if like else None) as (
-        rows,
-        request,
-    ):
-        yield GlmSupplier(rows, request, family, like)
+    if len(parse_formula(formula).blocks) > 1:
+        raise FormulaError(
+            "The unit's terms are always correlated in this family. Write one | bar."
+        )
+    if reading.time and not (isinstance(family, str) and family in ("binomial", "poisson")):
+        raise ModelError(
+            "time is for the gaussian, binomial and poisson families. With a time, poisson "
+            "serves for counts that vary more, since their excess counts as drift."
+        )
+    constants: Constants | None
+    constants, most = (like.design.constants, 0) if like else (None, MAX_LEVELS)
+    while True:
+        with open_model(data, formula, reading, constants) as (rows, request):
+            kind = FurtherGlmSupplier if request.keys or request.clustered else GlmSupplier
+            try:
+                supplier = (TimedGlmSupplier if request.time else kind)(
+                    rows, replace(request, absorbs=most), family, like
+                )
+            except ManyLevelsError as error:
+                formula, constants = error.args[0], request.constants
+                continue
+            yield supplier
+            return
 
 
 def _require_summaries(summaries: Any, caller: str) -> None:

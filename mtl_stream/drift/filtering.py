@@ -17,7 +17,7 @@ from mtl_stream.drift.shared import Shared, fit_shared
 from mtl_stream.drift.timeline import Law, Timeline
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
-from mtl_stream.mixed.reml import Known, fit_mixed
+from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
 from mtl_stream.summaries.moments import Moments, mixed_pairs
 
 # The law is estimated from about this many rows, but from at least this many units.
@@ -51,7 +51,8 @@ class Filter:
     """`solved` (k, L) has the effects in each centred column of z, x and y, were they all fixed.
 
     `penalty` (k, k) is what the random ones among them, but the periods, cost by their variances.
-    Only the effects in z that they span are left free, as columns e. A unit counts by its `weight`.
+    Only the effects in z that they span are left free, as columns e. A unit counts by its `weight`,
+    and `sigma2` may be known.
     """
 
     def __init__(
@@ -62,7 +63,9 @@ class Filter:
         solved: np.ndarray,
         penalty: np.ndarray,
         weight: np.ndarray,
+        sigma2: float | None,
     ) -> None:
+        self._sigma2 = sigma2
         self._timeline, self._moments, self._basis, self._weight = timeline, moments, basis, weight
         q, k = basis.q, len(solved)
         scaled = basis.matrix[:q, :q].T @ solved[:q]
@@ -99,6 +102,10 @@ class Filter:
         )
         return gather_evidence(moments)
 
+    def _fit(self, evidence: Evidence, membership: np.ndarray) -> MixedFit:
+        known = Known(None, self._sigma2 and self._sigma2 * evidence.basis.y_scale**2, False)
+        return fit_mixed(evidence.forms, membership, known, tolerance=_CLOSE)
+
     def fit_law(
         self, precision: np.ndarray, membership: np.ndarray, start: Law | None = None
     ) -> Law:
@@ -109,9 +116,7 @@ class Filter:
 
         def deviance(gram: np.ndarray) -> float:
             evidence = self._evidence(gram, units, precision[units])
-            fitted = fit_mixed(
-                evidence.forms, membership[:, units], Known(restricted=False), tolerance=_CLOSE
-            )
+            fitted = self._fit(evidence, membership[:, units])
             return -2 * fitted.loglik(evidence.basis, evidence.forms.n_rows, 0.0)
 
         return fit_law(self._timeline.sample(self._loadings, self._effects, units), deviance, start)
@@ -124,9 +129,7 @@ class Filter:
         )
         evidence = self._evidence(gram[units], units, self._weight[units])
         forms, basis = evidence.forms, evidence.basis
-        fitted = fit_mixed(
-            forms, np.ones((1, len(units))), Known(restricted=False), tolerance=_CLOSE
-        )
+        fitted = self._fit(evidence, np.ones((1, len(units))))
         weighted, back = forms.weigh(fitted.factor), np.linalg.inv(basis.matrix)
         products = np.zeros((len(back),) * 2)
         products[:q], products[q:, q:] = weighted.units.sum(axis=2), weighted.pooled
@@ -135,13 +138,9 @@ class Filter:
         slopes = np.linalg.solve(products[:q, :q], products[:q, q:])
         within = products[q:, q:] - products[q:, :q] @ slopes
 
-        (rows, weight), n_rows = timeline.sizes, forms.n_rows
-        sigma2 = (
-            fitted.sigma2
-            / basis.y_scale**2
-            * n_rows
-            / max(n_rows - len(rows) * self._series.any(), 1)
-        )
+        rows, weight = timeline.sizes
+        left = max(1 - len(rows) * self._series.any() / forms.n_rows, 1 / forms.n_rows)
+        sigma2 = self._sigma2 or fitted.sigma2 / basis.y_scale**2 / left
         # A period that only some of the units are in also holds how their drifts differ from all.
         noise = sigma2 * (1 / weight + law.ratio * np.maximum(1 / rows - 1 / len(gram), 0))
         within += self._penalty * sigma2

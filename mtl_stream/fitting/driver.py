@@ -49,9 +49,9 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
                     break
                 with supplier.stages.measure("fusion"):
                     found = _find_candidates(*prepared, options, grouping, advance)
+                found = supplier.rescore(found)
                 best = found.groupings[min(found.criterion, key=found.criterion.__getitem__)]
                 prepared = supplier.improve(best) if again else None
-            found = supplier.rescore(found)
         else:
             given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
             labels = pd.factorize(plain_all(np.broadcast_to(given, len(units))))[0]

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from mtl_stream.errors import ModelError
-from mtl_stream.fitting.estimate import Fitted
+from mtl_stream.fitting.estimate import Fitted, estimate
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.levels import ROUGH, Levels, Part
@@ -81,6 +81,11 @@ class FurtherSupplier(SummarySupplier):
             self._net = self._repaired = levels.net()
             self._intact = np.arange(len(self._net.count))
         return self._net
+
+    def both_ways(self, members: Members) -> tuple[Solution, Solution]:
+        """Return the solution for these members, and that with its effects taken as known."""
+        joint = estimate(*self._prepared, members, self._fitter).finished()
+        return joint, estimate(*self._prepared, members).finished()
 
     def _trusted(self, moments: Moments) -> tuple[np.ndarray, Evidence]:
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
@@ -176,7 +181,7 @@ class FurtherSupplier(SummarySupplier):
         part = self._part(evidence, members.membership, members.outliers)
         mixed, point = self._fit(part)
         loglik = mixed.loglik(evidence.basis, point.forms.n_rows, part.evidence.log_weight)
-        price = point.price(evidence.basis.y_scale)
+        self.price = price = point.price(evidence.basis.y_scale)
         if trusted is not evidence:  # see `fit_units`
             part = self._part(trusted, members.membership, members.outliers)
             point = self.levels.solve(

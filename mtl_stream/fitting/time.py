@@ -88,7 +88,9 @@ class TimeSupplier(FurtherSupplier):
 
         def filtered() -> tuple[Evidence, Known]:
             with self.stages.measure("drift"):
-                self._filter = Filter(self._timeline, moments, basis, solved, root @ root.T, trust)
+                self._filter = Filter(
+                    self._timeline, moments, basis, solved, root @ root.T, trust, options.sigma2
+                )
                 law = self._filter.fit_law(self._precision, np.ones((1, len(trust))))
             return self._apply(law)
 

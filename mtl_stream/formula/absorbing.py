@@ -33,14 +33,14 @@ def _is_measurement(factor: Node, labels: Collection[str]) -> bool:
     return bool(numbers.mean() > 0.5)
 
 
-def _too_wide(term: Term, others: Iterable[Term], levels: _Labels) -> Further | None:
+def _too_wide(term: Term, others: Iterable[Term], levels: _Labels, most: int) -> Further | None:
     def size(term: Term) -> int:
         return math.prod(len(levels[node]) for node in term if node in levels)
 
     factor = tuple(node for node in term if node in levels)
     # An interaction that has columns needs those of its main effects.
     pairs = [each for each in others if len(levels.keys() & each) > 1 and set(factor) <= set(each)]
-    if size(term) <= MOST_EXPANDED or any(size(each) <= MOST_EXPANDED_PAIRS for each in pairs):
+    if size(term) <= most or any(size(each) <= MOST_EXPANDED_PAIRS for each in pairs):
         return None
     if any(len(levels[n]) > MOST_EXPANDED and _is_measurement(n, levels[n]) for n in factor):
         return None
@@ -70,7 +70,7 @@ def unabsorbed(text: str) -> str:
     return unabsorbed(head) if found and parse(text).args[1].args[-1].calls(AUTOMATIC) else text
 
 
-def for_levels(text: str, levels: _Labels) -> str:
+def for_levels(text: str, levels: _Labels, most: int = MOST_EXPANDED) -> str:
     """Return the formula that absorbs every term which these `levels` make too wide."""
     terms = parse_formula(text).common
-    return absorbing(text, filter(None, (_too_wide(term, terms, levels) for term in terms)))
+    return absorbing(text, filter(None, (_too_wide(term, terms, levels, most) for term in terms)))

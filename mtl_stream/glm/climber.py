@@ -39,6 +39,7 @@ class Climber:
     """The panel of the latest pass."""
 
     def __init__(self, passes: Passes, centre: Centre) -> None:
+        self._last_pass = passes.rows.count + MAX_PASSES
         self.passes, self.panel = passes, passes.hold(centre)
 
     def problem(self, pairs: Pairs, power: np.ndarray = NOMINAL) -> Problem:
@@ -97,7 +98,7 @@ class Climber:
             if off < _SETTLED or _SHRINKING * least < off < _STALLED:
                 return integral, ""
             least = min(least, off)
-            if self.passes.rows.count >= MAX_PASSES:
+            if self.passes.rows.count >= self._last_pass:
                 return integral, f"The fit, after {MAX_PASSES} passes over the rows,"
             self._move(to)
 
@@ -111,7 +112,10 @@ class Climber:
             assert new.condensed is not None
             # The quadratic in beta is Newton's, whose step can overshoot.
             floor = before - abs(self.panel.foreseen(to) - before) - len(old.units)
-            if new.condensed.exact[:, 0].sum() >= floor or self.passes.rows.count >= MAX_PASSES:
+            if (
+                new.condensed.exact[:, 0].sum() >= floor
+                or self.passes.rows.count >= self._last_pass
+            ):
                 self.panel = new
                 return
             to = old.centre.halfway(to)

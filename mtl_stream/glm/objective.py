@@ -1,5 +1,6 @@
 """The one objective: minus twice the marginal log-likelihood, and the climb to its optimum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +42,9 @@ class Frame:
     like: Moments  # the first pass's, which name the terms
     root: np.ndarray | None  # of Psi in the user's terms, if it is known
     phi: np.ndarray  # the first guess
+    # (n, q) errors of the effects that units are nested in, as shifts of theta in the user's terms.
+    # The objective is its mean over them: taken as known, they would shrink Psi.
+    shifts: Sequence[np.ndarray] = ()
 
     @classmethod
     def of(
@@ -77,6 +81,19 @@ class Objective:
         return self.best if x is self.best.x else self._at(x, self.best.integral.modes)
 
     def _at(self, x: np.ndarray, modes: np.ndarray | None) -> "Point":
+        point, q = self._exactly_at(x, modes), self.shape[1]
+        if len(self.frame.shifts):
+            steps = np.linalg.solve(
+                self.frame.basis.jacobian[:q, :q], np.transpose(self.frame.shifts)
+            )
+            steps = np.pad(np.tile(steps.T, self.shape[0]), ((0, 0), (0, len(x) - self.ends[0])))
+            near = [self._exactly_at(x + step, point.integral.modes) for step in steps]
+            point.deviance = float(np.mean([each.deviance for each in near]))
+            with np.errstate(all="ignore"):
+                point.gradient = np.mean([each.gradient for each in near], axis=0)
+        return point
+
+    def _exactly_at(self, x: np.ndarray, modes: np.ndarray | None) -> "Point":
         alpha, beta, lower, log_phi, odds = np.split(x, self.ends[:-1])
         factor, phi = np.zeros((self.shape[1],) * 2), self.frame.phi.copy()
         factor[self.lower] = lower

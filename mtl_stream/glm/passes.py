@@ -31,10 +31,12 @@ from mtl_stream.glm.response import (
     first_step,
 )
 from mtl_stream.memory import require_memory
+from mtl_stream.predict.further import LevelTerm
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.accumulate import Accumulator
 from mtl_stream.streaming.passes import Pass, joined
 from mtl_stream.streaming.rows import Request, Rows
+from mtl_stream.streaming.summarize import add_parts
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries
 
@@ -52,6 +54,8 @@ class RowModel:
     units: pd.Index | None  # those that `family` and the centres go with
     outcomes: Sequence[str]
     design: Design | None = None  # known after the first pass
+    further: Sequence[LevelTerm] = ()  # effects that are taken as known
+    shifts: Sequence[np.ndarray] = ()  # their errors, as in `Frame`
 
     def reader(self) -> ResponseReader:
         reader = ResponseReader(self.request, self.design.levels if self.design else None)
@@ -72,7 +76,9 @@ class RowModel:
         assert rows.weights is not None
         values = np.zeros((3, len(rows.y)))
         values[0], values[1] = rows.y, rows.weights
-        offset = np.zeros(len(rows.y)) if rows.offset is None else rows.offset.copy()
+        offset = np.zeros(len(rows.y)) if rows.offset is None else rows.offset.astype(float)
+        for term in self.further:
+            term.add(rows.block, rows.factors, offset, None, 1.0)
         return panel.Block(
             self.places(finder, rows), self.design.matrix(rows.factors), offset, values
         )
@@ -88,11 +94,11 @@ class First:
     proportions: bool  # some binomial row has both successes and failures
 
     @classmethod
-    def pooled(cls, found: list["First | None"]) -> "First | None":
+    def pooled(cls, request: Request, found: list["First | None"]) -> "First | None":
         if len(parts := [part for part in found if part]) < len(found):
             return None
         return cls(
-            combine([part.working for part in parts]),
+            add_parts(request, 0, [part.working for part in parts]),
             combine([part.plain for part in parts]),
             sum(part.constant for part in parts),
             any(part.proportions for part in parts),
@@ -102,8 +108,8 @@ class First:
 def _read_first(model: RowModel, blocks: Iterator[Block]) -> First | None:
     """Return None for a text response. A cluster would log an exception as a failure."""
     reader, constant, proportions = model.reader(), 0.0, False
-    working = Accumulator(replace(model.request, weights="working weight"))
-    plain = Accumulator(replace(model.request, weights=None))
+    working = Accumulator(replace(model.request, weights="working weight"), 1, 0)
+    plain = Accumulator(replace(model.request, weights=None), 1, 0)  # no cells are kept
     finder = None if model.units is None else UnitFinder(model.units)
     try:
         for rows in reader.usable(blocks):
@@ -178,7 +184,7 @@ class Passes:
 
     def first(self) -> First:
         """Find the units and the categories."""
-        if found := self._run(_read_first, First.pooled):
+        if found := self._run(_read_first, partial(First.pooled, self.model.request)):
             self._count = found.working.count
             return found
         parts, name = (

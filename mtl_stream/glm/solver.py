@@ -68,7 +68,8 @@ class Solver:
         rough = gather_evidence(moments)
         basis, known = rough.basis, self._known(rough)
         root = None if known.root is None else basis.jacobian[: basis.q, : basis.q] @ known.root
-        self._frame = frame = Frame.of(basis, moments, root, phi, linear=linear)
+        frame = Frame.of(basis, moments, root, phi, linear=linear)
+        self._frame = frame = replace(frame, shifts=passes.model.shifts)
 
         factor = first_guess(rough.forms, replace(known, sigma2=None))[0]
         start = _first_estimates(rough, frame, factor)

@@ -1,5 +1,6 @@
 """The evidence of a binary or count response, and its estimates on the marginal likelihood."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,16 +17,18 @@ from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Supplier, warn_unconverged
 from mtl_stream.formula.design import Aliases, Design
-from mtl_stream.formula.terms import parse_formula
+from mtl_stream.formula.terms import key_name, parse_formula
 from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.glm.passes import Passes, RowModel
 from mtl_stream.glm.placing import place_units
 from mtl_stream.glm.solver import Solver
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
+from mtl_stream.model.further import LevelEffects, refuse_new_levels
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
 from mtl_stream.options import check_choice
+from mtl_stream.predict.further import LevelTerm
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.passes import Pass
 from mtl_stream.streaming.rows import Fences, Request
@@ -33,6 +36,7 @@ from mtl_stream.summaries.moments import Moments
 
 # A link bends away from any line, so only values this far out, in mean square, are judged by one.
 _LEAST_WILD = 1000.0
+_SLIGHT = 1e-9  # a variance of eta that is only rounding
 _NAMES = np.array(list(FAMILIES), object)
 
 
@@ -70,7 +74,8 @@ class GlmSupplier(Supplier):
         passes, like, codes, units = self._passes, self._like, self._start.family, self._start.units
         request = replace(self._start.request, fences=fences)
         aliases = passes.model.design.aliases if passes.model.design else None
-        passes.model = replace(self._start, request=request, outcomes=passes.model.outcomes)
+        kept = {name: getattr(passes.model, name) for name in ("outcomes", "further", "shifts")}
+        passes.model = replace(self._start, request=request, **kept)
         self._first = passes.first()
         first = self._first.working
         if not first.n_units:
@@ -100,11 +105,35 @@ class GlmSupplier(Supplier):
     def moments(self) -> Moments:
         return self._first.working.moments(self.sample.design)
 
-    def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
+    def use_effects(self, effects: Sequence[LevelEffects]) -> None:
+        """Take these effects of the further factors as known."""
+        design = self.sample.design
+        parts = list(zip(design.parsed.further, design.further, effects, strict=True))
+        doubt = np.zeros((len(design.heterogeneous),) * 2)
+        for part, features, own in parts:
+            if part.random and own.nested:
+                # The harmonic mean weighs a level by its units, roughly.
+                usual = np.linalg.pinv(np.linalg.pinv(own.spread.T, hermitian=True).mean(axis=0))
+                as_z = np.array(
+                    [[f.name == name for f in features] for name in design.heterogeneous]
+                )
+                doubt += as_z @ usual @ as_z.T
+        values, vectors = np.linalg.eigh(doubt)
+        kept = values > _SLIGHT
+        shifts = (vectors[:, kept] * np.sqrt(values[kept] * kept.sum())).T
+        further = [LevelTerm(*each, by_level=True) for each in parts]
+        self._passes.model = replace(
+            self._passes.model, further=further, shifts=[*shifts, *-shifts]
+        )
+
+    def inspect(self, options: FitOptions) -> None:
         if options.noise == "unit":
             raise ModelError("noise='unit' is for the gaussian family only. Leave it out.")
         if options.inspects:
             self._drop_wild_rows()
+
+    def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
+        self.inspect(options)
         with self.stages.measure("variance components"):
             self._solver = solver = Solver(self._passes, self._first, options)
         self._prepared = solver.evidence, solver.known, None
@@ -144,6 +173,14 @@ class GlmSupplier(Supplier):
         return found
 
     def assign(self, model: Model) -> Units:
+        if cells := self._first.working.cells:
+            keys = self._first.working.keys
+            refuse_new_levels(
+                key_name(part.key)
+                for part, _, known in model.further
+                if (find_units(known.levels, cells.levels[keys.index(part.key)]) < 0).any()
+            )
+        self.use_effects(model.solution.further)
         dispersion = np.array([model.dispersion.get(name, 1.0) for name in FAMILIES])
         own = np.isin(np.arange(len(FAMILIES)), DISPERSED)
         phi, power = np.where(own, dispersion, 1.0), np.where(own, 1.0, 1 / dispersion)

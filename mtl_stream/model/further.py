@@ -104,7 +104,7 @@ def net_moments(
     return table.net(moments, values[None]), new
 
 
-def refuse_new_levels(names: Sequence[str]) -> None:
+def refuse_new_levels(names: Iterable[str]) -> None:
     for name in names:
         raise ModelError(
             f"The new rows have levels of {name} that the fit has not seen, and their effects "

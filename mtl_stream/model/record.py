@@ -149,7 +149,7 @@ class Model(Sample):
             )
         (ratio, reach), shared = drift.law, drift.shared
         found = {
-            "unit": np.sqrt(ratio * self.sigma2),
+            "unit": np.sqrt(ratio * self.solution.population.sigma2) / self.solution.basis.y_scale,
             "half_life": np.log(2) * reach if ratio else np.nan,
             "shared": shared.known[0].std(),
             "shock": np.sqrt(shared.shock),

@@ -214,14 +214,16 @@ class Solution:
         noise[far] = borrowed @ self.population.free_psi @ (np.eye(self.basis.q) - borrowed).mT
         return noise
 
-    def belief(self, units: Units | None = None) -> Belief:
-        """Return what is known of the fit's units, or of those that `assign` gave."""
-        own = self if units is None else replace(self, units=units)
-        units, components = own.units, self.components
-        covariance = components.theta_covariance(
-            units.within(len(components.alpha)), units.borrowed
+    def belief(self, *, exact_alpha: bool = False) -> Belief:
+        """Return what is known of the units."""
+        units, components = self.units, self.components
+        within = units.within(len(components.alpha))
+        covariance = components.theta_covariance(within, units.borrowed, exact_alpha=exact_alpha)
+        arrays = (
+            units.theta,
+            covariance + self.outlier_noise(),
+            self.population.sigma2 * units.noise,
         )
-        arrays = units.theta, covariance + own.outlier_noise(), self.population.sigma2 * units.noise
         return Belief(*map(np.ascontiguousarray, arrays))
 
     def unidentified(self) -> np.ndarray:

@@ -146,8 +146,10 @@ class Predictor:
         self._drift = None
         if drift := fit.solution.drift:
             belief = None
-            if spread is not None and self._noise is not None:
-                belief = Belief(theta, np.ascontiguousarray(spread), self._noise * basis.y_scale**2)
+            if spread is not None:
+                noise = np.full(len(theta), population.sigma2)
+                noise = noise if self._noise is None else self._noise * basis.y_scale**2
+                belief = Belief(theta, np.ascontiguousarray(spread), noise)
             self._drift = DriftTerm(fit, drift, belief, interval, by_unit=level == "unit")
         elif spread is not None:
             # Both forms act on the user's centred columns, where nothing cancels.
@@ -170,8 +172,12 @@ class Predictor:
         units = [name for name in parsed.units if self._find or name in offered]
         return {n: "id" if n in self.design.ids else "value" for n in names + units or offered[:1]}
 
-    def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
-        """Return an array for each of `outputs`, and how many predictions are for unseen units."""
+    def linear(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the variance of each row's eta."""
+        return self._eta(block)[:2]
+
+    def _eta(self, block: Block) -> tuple[Any, ...]:
+        """Return those, and the block's factors, units, places and mask of unseen units."""
         design = self.design
         factors = Factors(design.parsed, block, design.levels, design.constants)
         eta = np.zeros(factors.n_rows)
@@ -200,6 +206,11 @@ class Predictor:
             variance = self._drift.add(block, factors, places, eta)
         for term in self._further:
             term.add(block, factors, eta, variance, self._borrowed.take(places, mode="clip"))
+        return eta, variance, factors, found, places, unseen
+
+    def __call__(self, block: Block) -> tuple[list[np.ndarray], int]:
+        """Return an array for each of `outputs`, and how many predictions are for unseen units."""
+        eta, variance, factors, found, places, unseen = self._eta(block)
         n_unseen = 0 if unseen is None else int(np.count_nonzero(~np.isnan(eta[unseen])))
         if variance is None:
             return [eta], n_unseen

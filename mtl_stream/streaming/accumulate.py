@@ -102,8 +102,8 @@ class Accumulator:
                 node: {*known.get(node, ()), *factors.present(node, usable)}
                 for node in factors.labels
             }
-            formula = self._request.formula
-            if self._request.absorbs and (wider := for_levels(formula, found)) != formula:
+            formula, most = self._request.formula, self._request.absorbs
+            if most and (wider := for_levels(formula, found, most)) != formula:
                 raise ManyLevelsError(wider)
             levels = {node: sort_levels(node, labels) for node, labels in found.items()}
             if stretch is None or (stretch.dtypes, known) != (dtypes, levels):

@@ -4,12 +4,12 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from mtl_stream.formula.ranking import Found
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.memory import free_memory
 from mtl_stream.streaming.passes import Pass
-from mtl_stream.streaming.rows import Request, RowReader, Rows
+from mtl_stream.streaming.rows import Request, Rows
 from mtl_stream.summaries.cells import Cells, Piece, folded, joined, require_room, slabs
 from mtl_stream.summaries.summaries import Summaries, check_levels
 
@@ -178,8 +178,25 @@ class _Spilled(Sequence[Piece]):
         return self._parts(slab)[0]
 
 
-def spill(rows: Pass, request: Request, summaries: Summaries, most_bytes: float) -> Cells:
-    """Read the rows of `summaries` again; return their cells, on disk if past `most_bytes`."""
+Usable: TypeAlias = Callable[[Iterable[Block]], Iterable[Rows]]
+
+
+def with_cells(
+    rows: Pass, reader: Callable[[], Usable], summaries: Summaries, most_bytes: float
+) -> Summaries:
+    """Return the summaries with their cells grouped. If those were given up, read them again.
+
+    `reader` makes a thread's own reader of usable rows.
+    """
+    if summaries.cells and summaries.cells.pieces is None:
+        # The first pass needs room to sort all of them at once, and this one does not.
+        return replace(summaries, cells=_spill(rows, reader, summaries, 2 * most_bytes))
+    return summaries.grouped(rows.plan.concurrent)
+
+
+def _spill(
+    rows: Pass, reader: Callable[[], Usable], summaries: Summaries, most_bytes: float
+) -> Cells:
     cells, features, local = summaries.cells, summaries.features, threading.local()
     assert cells is not None
     slab_of = slabs(summaries.count)
@@ -189,10 +206,10 @@ def spill(rows: Pass, request: Request, summaries: Summaries, most_bytes: float)
 
     def split(block: Block) -> list[tuple[int, Piece]]:
         if not hasattr(local, "reader"):
-            local.reader = RowReader(request, summaries.levels)
+            local.reader = reader()
             local.finders = [UnitFinder(each) for each in (summaries.units, *cells.levels)]
         found = []
-        for each in local.reader.usable([block]):
+        for each in local.reader([block]):
             ids: list[list[Column]] = [each.ids, *each.keys]
             keys = [find(key) for find, key in zip(local.finders, ids, strict=True)]
             columns = [*map(each.factors.column, features[:-1]), each.net_response()]

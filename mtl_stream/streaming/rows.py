@@ -64,7 +64,7 @@ class Request:
     constants: Constants = field(default_factory=dict)
     clustered: tuple[str, ...] = ()
     time: str | None = None
-    absorbs: bool = False  # a category of many levels is a `ManyLevelsError`
+    absorbs: int = 0  # if not 0, a category of more levels than this is a `ManyLevelsError`
 
     @property
     def keys(self) -> list[Key]:

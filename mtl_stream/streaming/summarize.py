@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from mtl_stream.errors import CrowdedError, FormulaError
-from mtl_stream.formula.absorbing import ManyLevelsError
+from mtl_stream.formula.absorbing import MOST_EXPANDED, ManyLevelsError
 from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.location import PathLike, StorageOptions
 from mtl_stream.options import checked, pick
 from mtl_stream.streaming.accumulate import accumulate
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.collecting import spill
+from mtl_stream.streaming.collecting import with_cells
 from mtl_stream.streaming.passes import Pass, Reading, open_model
-from mtl_stream.streaming.rows import Fences, Request
+from mtl_stream.streaming.rows import Fences, Request, RowReader
 from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.absorbing import joint_formula
 from mtl_stream.summaries.combine import combine
@@ -115,14 +115,14 @@ def open_rows(
         opening = partial(open_model, data, reading=reading, summarised=True)
         rows, request = stack.enter_context(opening(formula, constants=constants))
 
+        most = MOST_EXPANDED * (constants is None)
+
         def read(fences: Fences) -> Summaries:
             nonlocal rows, request
             while True:
                 before = rows.count
                 try:
-                    return _read(
-                        rows, replace(request, fences=fences, absorbs=constants is None), cell_bytes
-                    )
+                    return _read(rows, replace(request, fences=fences, absorbs=most), cell_bytes)
                 except ManyLevelsError as error:
                     stack.close()
                     again = opening(error.args[0], constants=request.constants)
@@ -132,8 +132,9 @@ def open_rows(
         yield read
 
 
-def _add(request: Request, cell_bytes: float, parts: list[Summaries]) -> Summaries:
-    formula = joint_formula(parts) if request.absorbs else parts[0].formula
+def add_parts(request: Request, cell_bytes: float, parts: list[Summaries]) -> Summaries:
+    """Return the sum of a pass's parts, unless together they make a category too wide."""
+    formula = joint_formula(parts, request.absorbs) if request.absorbs else parts[0].formula
     if any(part.formula != formula for part in parts):
         raise ManyLevelsError(formula)
     return combine(parts, cell_bytes)
@@ -148,7 +149,7 @@ def _read(rows: Pass, request: Request, cell_bytes: float) -> Summaries:
         concurrent = min(rows.plan.concurrent, rows.plan.n_parts(source.n_rows))
         try:
             task = partial(accumulate, request, concurrent, cell_bytes)
-            result = rows.run(task, partial(_add, request, cell_bytes))
+            result = rows.run(task, partial(add_parts, request, cell_bytes))
             break
         except CrowdedError:
             if concurrent == 1:
@@ -156,11 +157,9 @@ def _read(rows: Pass, request: Request, cell_bytes: float) -> Summaries:
             rows.plan = replace(rows.plan, threads=max(1, rows.plan.threads // 4))
     if not result.n_units:
         raise request.no_rows(result.losses)
-    request = replace(request, formula=result.formula)  # what was kept may absorb more
-    if result.cells and result.cells.pieces is None:
-        # The first pass needs room to sort all of them at once, and this one does not.
-        cells = spill(rows, request, result, 2 * cell_bytes)
-        result, n_passes = replace(result, cells=cells), n_passes + 1
+    # What was kept may absorb more.
+    request, levels = replace(request, formula=result.formula), result.levels
+    n_passes += bool(result.cells and result.cells.pieces is None)
+    result = with_cells(rows, lambda: RowReader(request, levels).usable, result, cell_bytes)
     files = origins(rows.snapshot, request.where) if source.stored else ()
-    result = result.grouped(rows.plan.concurrent)
     return replace(result, grid=grid, digests=(digest(result),), origins=files, n_passes=n_passes)

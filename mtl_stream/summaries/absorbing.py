@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import LimitError, ModelError
-from mtl_stream.formula.absorbing import absorbed, absorbing, for_levels, unabsorbed
+from mtl_stream.formula.absorbing import MOST_EXPANDED, absorbed, absorbing, for_levels, unabsorbed
 from mtl_stream.formula.categories import content
 from mtl_stream.formula.features import Feature, expand
 from mtl_stream.formula.ranking import Found
@@ -19,14 +19,14 @@ from mtl_stream.summaries.moments import pair_places
 from mtl_stream.summaries.summaries import Summaries, stored_features
 
 
-def joint_formula(parts: Sequence[Summaries]) -> str:
+def joint_formula(parts: Sequence[Summaries], most: int = MOST_EXPANDED) -> str:
     """Return the first part's formula, absorbing what any part does or all together must."""
     theirs = [each for part in parts for each in absorbed(parse_formula(part.formula))]
     levels: dict[Node, set[str]] = {}
     for part in parts:
         for factor, labels in part.levels.items():
             levels.setdefault(factor, set()).update(labels)
-    return for_levels(absorbing(parts[0].formula, theirs), levels)
+    return for_levels(absorbing(parts[0].formula, theirs), levels, most)
 
 
 def absorb_alike(parts: Sequence[Summaries]) -> list[Summaries]:

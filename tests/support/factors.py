@@ -42,7 +42,7 @@ def shocks(
     shock -= shock[0] * ("|" not in term)
     y = BETA["x"] * x + theta[:, :1] + theta[:, 1:] * z + shock + noise
     unit, period = np.nonzero(rng.random(y.shape) < kept)
-    columns = {"y": y, "x": x, "z": z}
+    columns = {"y": y, "mean": y - noise, "x": x, "z": z}
     data = pd.DataFrame({"unit": unit, "period": period})
     data = data.assign(**{name: values[unit, period] for name, values in columns.items()})
     return Drawn(data, f"y ~ x + (1 + z | unit) + {term}", labels, alpha, {"x": BETA["x"]})
@@ -60,6 +60,7 @@ def schools(seed, n_schools=40, n_children=10, n_subgroups=3, n_rows=10, spread=
     w = rng.normal(size=n_schools)[school[child]]
     y = BETA["x"] * x + BETA["w"] * w + theta[child, 0] + theta[child, 1] * z + noise
     data = pd.DataFrame({"school": school[child], "child": child, "y": y, "x": x, "w": w, "z": z})
+    data["mean"] = y - noise
     return Drawn(data, "y ~ x + w + (1 + z | school / child)", labels, alpha, BETA)
 
 
@@ -74,3 +75,12 @@ def covered(fit, drawn):
         rows, truth = table.dropna(subset="subgroup"), drawn.alpha[match].ravel()
         inside["alpha"] = ((rows.ci_low <= truth) & (truth <= rows.ci_high)).mean()
     return inside
+
+
+def as_family(drawn, family, seed, scale=0.5, shift=-1.0):
+    """Return the draw with a binary or count response, whose eta is `scale` times its mean."""
+    rng, eta = np.random.default_rng(seed + 10**6), shift + scale * drawn.data["mean"]
+    y = rng.poisson(np.exp(eta)) if family == "poisson" else 1 * (rng.logistic(size=len(eta)) < eta)
+    beta = {name: scale * value for name, value in drawn.beta.items()}
+    alpha = scale * drawn.alpha + [shift, 0]
+    return Drawn(drawn.data.assign(y=y), drawn.formula, drawn.labels, alpha, beta)

@@ -99,5 +99,6 @@ def drifting(
     y = 0.5 * x + theta[:, :1] + theta[:, 1:] * z + effect + drift * _ar1(rng, shape, carried)
     unit, time = np.nonzero(rng.random(shape) < kept)
     rows = {"unit": unit, "time": time, "x": x[unit, time], "z": z[unit, time]}
+    rows["mean"] = y[unit, time]
     rows["y"] = y[unit, time] + rng.normal(size=len(unit))
     return Drawn(pd.DataFrame(rows), "y ~ x + (1 + z | unit)", labels, alpha, {"x": 0.5})

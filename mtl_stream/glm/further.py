@@ -1,0 +1,159 @@
+"""Further factors and clusters for a binary or count response.
+
+The units' likelihood is exact, given the effects. The effects and their variances come from the
+working response there, which is Laplace's approximation over the levels. The two take turns.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mtl_stream.columns.matching import UnitFinder
+from mtl_stream.families import DISPERSED, FAMILIES
+from mtl_stream.fitting.further import FurtherSupplier
+from mtl_stream.fitting.members import Grouping, Members, Purpose
+from mtl_stream.fitting.options import FitOptions
+from mtl_stream.glm.estimates import Centre
+from mtl_stream.glm.passes import RowModel
+from mtl_stream.glm.supplier import GlmSupplier
+from mtl_stream.glm.working import Link, working_summaries
+from mtl_stream.mixed.basis import Basis, square_root
+from mtl_stream.mixed.evidence import Evidence
+from mtl_stream.mixed.reml import Known
+from mtl_stream.mixed.sandwich import Errors
+from mtl_stream.mixture.likelihood import Mixture
+from mtl_stream.model.further import LevelEffects
+from mtl_stream.model.solution import Solution
+from mtl_stream.streaming.rows import Rows
+
+_SETTLED = 0.01  # the effects' root mean square move in a turn, in their standard errors
+_MOST_TURNS = 25
+_HAS_PHI = np.isin(np.arange(len(FAMILIES)), DISPERSED)
+_LONGEST = 2.0  # a step in eta, within which the working response is a fair guide
+
+
+class _Linear(NamedTuple):
+    """Two fits of the working response."""
+
+    joint: Solution
+    given: Solution  # with the effects taken as known
+    price: float  # what integrating them out adds to the deviance
+
+
+def _link(
+    model: RowModel, centre: Centre, rows: Rows, finder: UnitFinder
+) -> tuple[np.ndarray, np.ndarray]:
+    return model.block(rows, finder).at(centre)
+
+
+def _change(source: Basis, target: Basis) -> Basis:
+    """Return the basis whose "user's terms" for `source`'s working ones are `target`'s."""
+    return Basis(0 * target.centre, np.linalg.solve(target.jacobian, source.jacobian), target.q, -1)
+
+
+class FurtherGlmSupplier(GlmSupplier):
+    _effects: tuple[LevelEffects, ...] = ()
+    _unsettled = ""
+
+    def _dispersion(self) -> np.ndarray:
+        return np.array([self.sample.dispersion.get(name, 1.0) for name in FAMILIES])
+
+    def _linear(self, link: Link | None, members: Members, psi: Any) -> _Linear:
+        """Fit the linear model of the working response."""
+        passes, phi = self._passes, np.where(_HAS_PHI, self._dispersion(), 1.0)
+        with self.stages.measure("stream"):
+            working = working_summaries(passes.rows, passes.model, link, phi)
+        linear = FurtherSupplier(working, self.sample.design, self.stages, None, passes.threads)
+        linear.prepare_estimable(FitOptions(sigma2=1.0, psi=psi))
+        self.drop(linear.sample.design.aliases)
+        return _Linear(*linear.both_ways(members), linear.price)
+
+    def _at(self, solution: Solution) -> _Linear:
+        basis, beta, belief = (
+            solution.basis,
+            solution.population.beta,
+            solution.belief(exact_alpha=True),
+        )
+        theta = np.ascontiguousarray(basis.theta(belief.theta, beta))
+        centre = Centre(
+            theta, basis.psi(belief.covariance), belief.noise, basis.beta(beta), belief.noise
+        )
+        link = partial(_link, self._passes.model, centre)
+        shares = solution.units.membership(len(solution.population.alpha))
+        members = replace(Members.certain(solution.units.labels), membership=shares, within=shares)
+        members = replace(members, subgroup=np.arange(shares.shape[0]))
+        return self._linear(link, members, basis.psi(solution.population.psi))
+
+    def _take(self, effects: tuple[LevelEffects, ...]) -> None:
+        if self._effects:
+            effects = tuple(
+                replace(new, values=new.values.clip(old.values - _LONGEST, old.values + _LONGEST))
+                for new, old in zip(effects, self._effects, strict=True)
+            )
+        self._effects = effects
+        self.use_effects(effects)
+
+    def _moved(self, effects: tuple[LevelEffects, ...]) -> bool:
+        steps = [
+            np.mean(((new.values - old.values) / np.maximum(new.errors, 1e-6)) ** 2)
+            for new, old in zip(effects, self._effects, strict=True)
+        ]
+        return max(steps, default=0.0) > _SETTLED**2
+
+    def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
+        self._options, one = options, np.zeros(self.sample.n_units, int)
+        if not self.sample.design.further:
+            return super().prepare(options)
+        self._effects = ()
+        self._take(self._linear(None, Members.certain(one), None).joint.further)
+        for _ in range(_MOST_TURNS):
+            prepared, one = super().prepare(options), np.zeros(self.sample.n_units, int)
+            linear = self._at(super().settle(one, Purpose())[0]).joint
+            if not self._moved(linear.further):
+                return prepared
+            self._take(linear.further)
+            options = replace(options, noise="common")  # wild rows are sought once
+        self._unsettled = "The search for the further effects"
+        return super().prepare(options)
+
+    def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
+        if not (self._effects and isinstance(grouping, Mixture) and grouping.n_subgroups > 1):
+            return None
+        effects = self._at(super().settle(grouping, Purpose())[0]).joint.further
+        if not self._moved(effects):
+            return None
+        self._take(effects)
+        return super().prepare(replace(self._options, noise="common"))
+
+    def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
+        solution, unconverged = super().settle(grouping, purpose)
+        joint, given, price = self._at(solution)
+        # What the effects and the clusters change in the linear model, they change here.
+        change, ours = _change(joint.basis, solution.basis), solution.population
+        kinds: dict[str, Any] = {}
+        for name in ("errors", "model", "clustered"):
+            exact, wide, narrow = (
+                getattr(each, name) for each in (ours, joint.population, given.population)
+            )
+            root = square_root(
+                exact.covariance + change.covariance(wide.covariance - narrow.covariance)
+            )
+            kinds[name] = Errors(root @ root.T, np.fmin(exact.df, wide.df))
+        excess = self._dispersion()[~_HAS_PHI].max()
+        assert joint.units.carried is not None
+        # Laplace's term for random effects has no counterpart where some are absorbed.
+        random = [part.random for part in self.sample.design.parsed.further]
+        price = 0.0 if not any(random) else price if all(random) else np.nan
+        self.sample = replace(self.sample, n_passes=self._passes.rows.count)
+        return replace(
+            solution,
+            population=replace(ours, **kinds),
+            units=replace(solution.units, carried=change.psi(joint.units.carried)),
+            further=tuple(
+                replace(new, values=old.values, errors=new.errors * np.sqrt(excess))
+                for new, old in zip(joint.further, self._effects, strict=True)
+            ),
+            loglik=solution.loglik - price / 2,
+        ), unconverged or self._unsettled
