@@ -1,8 +1,8 @@
-"""The number of subgroups and the cover of intervals, with shocks by period and with nesting.
+"""The number of subgroups and the cover of intervals, with shocks, nesting and drift.
 
-    python scripts/study_factors.py [--draws 200] [--first 1000] [--docs]
+    python scripts/study_factors.py [--draws 200] [--first 1000] [--docs] [factors ...]
 
-`tests/support/factors.py` makes the data.
+`tests/support/factors.py` and `forecasts.py` make the data.
 """
 
 import argparse
@@ -14,7 +14,8 @@ import pandas as pd
 from pages import Page, markdown
 
 import mtl_stream as mtl
-from tests.support.factors import covered, schools, shocks
+from tests.support.factors import as_family, covered, schools, shocks
+from tests.support.forecasts import drifting
 
 ABSORBED = "factor(period)"
 CASES = {
@@ -35,25 +36,60 @@ CASES = {
         schools, n_schools=150, n_children=4, n_subgroups=1
     ),
 }
+DRIFT = {
+    "drift as large as the noise": drifting,
+    "one population": partial(drifting, n_subgroups=1),
+    "slow drift": partial(drifting, carried=0.98),
+    "slow drift of 4 times the noise; one population": partial(
+        drifting, carried=0.98, drift=4.0, n_subgroups=1
+    ),
+    "10 periods; one population": partial(drifting, n_periods=10, n_units=300, n_subgroups=1),
+    "30 units, 15% of the rows; one population": partial(
+        drifting, n_units=30, n_periods=150, kept=0.15, n_subgroups=1
+    ),
+    "no drift": partial(drifting, drift=0.0, shared=0.0),
+}
+FAMILIES = {
+    "shocks, absorbed": partial(shocks, term="absorb(period)", n_subgroups=1),
+    "shocks, random": partial(shocks, n_subgroups=1),
+    "schools, 4 rows a child": partial(schools, n_subgroups=1, n_rows=4),
+    "drift": partial(drifting, n_subgroups=1, n_periods=60, carried=0.9),
+}
 
 
-def measure(drawn):
-    fit = mtl.fit(drawn.data, drawn.formula)
+def measure(draw, family, seed):
+    drawn = draw(seed) if family == "gaussian" else as_family(draw(seed), family, seed)
+    time = "time" if "time" in drawn.data else None
+    fit = mtl.fit(drawn.data, drawn.formula, family=family, time=time)
     return {"right S": fit.n_subgroups == len(drawn.alpha), **covered(fit, drawn)}
 
 
 def main():
+    studies = {
+        "factors": {name: (draw, "gaussian") for name, draw in CASES.items()},
+        "drift": {name: (draw, "gaussian") for name, draw in DRIFT.items()},
+        "family_factors": {
+            f"{family}: {name}": (draw, family)
+            for family in ("binomial", "poisson")
+            for name, draw in FAMILIES.items()
+        },
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("studies", nargs="*", default=list(studies))
     parser.add_argument("--draws", type=int, default=200)
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--first", type=int, default=2000, help="the first seed")
     parser.add_argument("--docs", action="store_true", help="write to docs/accuracy.md")
     options = parser.parse_args()
-    rows = []
-    for name, draw in CASES.items():
-        records = [measure(draw(options.first + seed)) for seed in range(options.draws)]
-        shares = pd.DataFrame(records, columns=["right S", "x", "w", "alpha"], dtype=float).mean()
-        rows.append({"case": name, **shares.map(lambda v: "" if pd.isna(v) else f"{v:.1%}")})
-    Page(Path(), options.docs, "accuracy.md").table("factors", markdown(rows))
+    seeds = range(options.first, options.first + options.draws)
+    for study in options.studies:
+        shares = {
+            name: pd.DataFrame([measure(*case, seed) for seed in seeds], dtype=float).mean()
+            for name, case in studies[study].items()
+        }
+        table = pd.DataFrame(shares).T.filter(["right S", "x", "w", "alpha"])
+        table = table.map(lambda share: "" if pd.isna(share) else f"{share:.1%}")
+        rows = table.rename_axis("case").reset_index().to_dict("records")
+        Page(Path(), options.docs, "accuracy.md").table(study, markdown(rows))
 
 
 if __name__ == "__main__":

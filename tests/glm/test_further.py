@@ -16,7 +16,10 @@ TICKS = "TICKS ~ cHEIGHT + factor(YEAR) + (1 | BROOD)"
 def test_nested_binary_rows_against_quadrature_over_both_levels():
     d = public.load("guImmun")
     fit = mtl.fit(d, "immun ~ kid2p + rural + (1 | comm / mom)", family="binomial")
-    sign, x = 2 * (d.immun == "Y").to_numpy() - 1, np.c_[d.kid2p == "Y", d.rural == "Y", np.ones(len(d))]
+    sign, x = (
+        2 * (d.immun == "Y").to_numpy() - 1,
+        np.c_[d.kid2p == "Y", d.rural == "Y", np.ones(len(d))],
+    )
     nodes, weights = np.polynomial.hermite_e.hermegauss(15)
     weights /= weights.sum()
     moms = np.flatnonzero(np.diff(d.mom.factorize()[0], prepend=-1))
@@ -42,7 +45,9 @@ def test_two_bars_against_glmer():
     table = fit.coef_table()
     known = [-0.023546, 1.165580, -0.977928, 0.466868]  # by Laplace's approximation
     assert (np.abs(table.estimate - known) / table.std_error).max() < 0.05
-    np.testing.assert_allclose([v.iloc[0, 0] for v in fit.variances.values()], [0.5924, 0.3297], rtol=0.1)
+    np.testing.assert_allclose(
+        [v.iloc[0, 0] for v in fit.variances.values()], [0.5924, 0.3297], rtol=0.1
+    )
     assert fit.loglik == pytest.approx(-987.94, abs=0.5)
 
 
@@ -55,9 +60,13 @@ def test_an_absorbed_term_gives_the_fit_with_columns(family, tmp_path):
     fit = mtl.load(tmp_path / "fit")
     pd.testing.assert_series_equal(fit.beta, expanded.beta, atol=0.01)
     assert fit.loglik == pytest.approx(expanded.loglik, abs=0.01)
-    ours, theirs = (each.with_units(new).predict(d.iloc[:380], scale="link") for each in (fit, expanded))
+    ours, theirs = (
+        each.with_units(new).predict(d.iloc[:380], scale="link") for each in (fit, expanded)
+    )
     np.testing.assert_allclose(ours, theirs, atol=0.02)
-    np.testing.assert_allclose(*(each.with_units(new).unit_coefs for each in (fit, expanded)), atol=0.02)
+    np.testing.assert_allclose(
+        *(each.with_units(new).unit_coefs for each in (fit, expanded)), atol=0.02
+    )
 
 
 def test_many_periods_are_absorbed_unasked_and_through_a_file(monkeypatch):
@@ -79,7 +88,9 @@ def test_errors_clustered_by_a_period_whose_shocks_are_left_out():
     weight = rows.chance * (1 - rows.chance)
     x = rows.x - np.average(rows.x, weights=weight)
     scores = (x * (rows.y - rows.chance)).groupby(rows.period).sum()
-    assert fit.coef_table().std_error[0] == pytest.approx((scores @ scores) ** 0.5 / (weight @ x**2), rel=0.15)
+    assert fit.coef_table().std_error[0] == pytest.approx(
+        (scores @ scores) ** 0.5 / (weight @ x**2), rel=0.15
+    )
     assert fit.coef_table().std_error[0] > 1.3 * fit.coef_table(clustered=True).std_error[0]
 
 
@@ -94,7 +105,10 @@ def test_drift(family, scale, tmp_path):
     assert fit.drift.unit == pytest.approx(1.5 * scale, rel=0.3)
     assert abs(fit.beta["x"] - 0.5 * scale) < 3 * fit.coef_table().std_error[0]
     truth = scale * next_["mean"] - 1
-    errors = [np.std(each.predict(next_, scale="link") - truth) for each in (fit.with_units(new), fit, plain)]
+    errors = [
+        np.std(each.predict(next_, scale="link") - truth)
+        for each in (fit.with_units(new), fit, plain)
+    ]
     assert errors == sorted(errors)
 
 
@@ -104,6 +118,8 @@ def test_what_these_families_refuse():
         mtl.fit(rows, "y ~ (1 | unit)", family="negative_binomial", time="time")
     with pytest.raises(mtl.FormulaError, match="always correlated in this family"):
         mtl.fit(rows, "y ~ (z || unit)", family="poisson")
-    fit = mtl.fit(rows.query("unit > 0 and time > 0"), "y ~ (1 | unit) + (1 | time)", family="poisson")
+    fit = mtl.fit(
+        rows.query("unit > 0 and time > 0"), "y ~ (1 | unit) + (1 | time)", family="poisson"
+    )
     with pytest.raises(mtl.ModelError, match="levels of time that the fit has not seen"):
         fit.with_units(rows.query("unit == 0"))
