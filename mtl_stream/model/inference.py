@@ -18,7 +18,7 @@ from mtl_stream.options import checked
 
 
 def check_level(level: float) -> None:
-    if isinstance(level, str) or not 0 < level < 1:
+    if isinstance(level, str | None) or not 0 < level < 1:
         raise ModelError(f"An interval's level lies between 0 and 1, such as 0.95, not {level!r}.")
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 
 from mtl_stream.columns.blocks import slices, take
 from mtl_stream.columns.matching import UnitFinder
@@ -11,6 +12,7 @@ from mtl_stream.errors import DataError, FormulaError, LimitError, ModelError
 from mtl_stream.formula.bases import row_wise
 from mtl_stream.formula.expressions import evaluate, evaluate_numbers
 from mtl_stream.formula.terms import time_of
+from mtl_stream.model.inference import check_level
 from mtl_stream.model.record import Model
 from mtl_stream.model.times import as_times
 from mtl_stream.predict.predictor import Predictor
@@ -23,7 +25,7 @@ _USUAL, _MOST = 6, 24  # panels
 
 def _as_ids(fit: Model, units: Any) -> pd.Index:
     names = list(fit.units.names)
-    is_one = np.ndim(units) == 0 or (isinstance(units, tuple) and len(names) > 1)
+    is_one = not is_list_like(units) or (isinstance(units, tuple) and len(names) > 1)
     ids = pd.Index([units] if is_one else list(units)).unique()
     if not 0 < len(ids) <= _MOST:
         raise LimitError(f"The plot has room for 1 to {_MOST} units, and {len(ids):,} were given.")
@@ -51,7 +53,9 @@ def _courses(fit: Model, data: Any, ids: pd.Index, most: int, interval: float) -
                 y = evaluate_numbers(row_wise(response, fit.design.constants), own)  # type: ignore[assignment]
             time = evaluate(time_of(str(fit.time)), own)
             parts.append(part.assign(y=y, place=places[wanted], time=time))
-    if len(chosen) < (1 if ids is fit.units else most):
+    if ids is fit.units and not parts:
+        raise DataError("The data have none of the fit's units. Name some of theirs in units=.")
+    if ids is not fit.units and len(chosen) < most:
         absent = ids.delete(chosen).tolist()[0]
         raise DataError(
             f"The data have no row of the unit {absent!r}. Choose units that they have."
@@ -62,6 +66,7 @@ def _courses(fit: Model, data: Any, ids: pd.Index, most: int, interval: float) -
 def draw_forecasts(fit: Model, data: Any, units: Any, interval: float, figure: Any) -> Any:
     if (drift := fit.solution.drift) is None:
         raise ModelError("The fit has no time, and so no forecasts. Give time= to fit.")
+    check_level(interval)
     ids = fit.units if units is None else _as_ids(fit, units)
     courses = _courses(fit, data, ids, _USUAL if units is None else len(ids), interval)
     if not len(places := courses.index.unique("place")):

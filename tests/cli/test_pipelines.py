@@ -64,3 +64,14 @@ def test_a_cache_follows_the_folder():
     assert main(arguments) == 0
     assert mtl.load("total").n_rows == 400
     assert len(os.listdir("cache")) == 3
+
+
+def test_an_update_adds_units_with_their_own_families():
+    rows = mtl.datasets.simulate(n_units=12, rows_per_unit=40).data.eval("y = 1 * (y > 0)")
+    families = rows[["unit"]].drop_duplicates().assign(family=["binomial", "poisson"] * 6)
+    families.to_csv("families.csv", index=False)
+    rows.to_parquet("rows.parquet")
+    given = ["--families", "families.csv", "--where"]
+    assert main(["fit", "rows.parquet", "y ~ x1 + (1 | unit)", *given, "unit < 10", "-o", "a"]) == 0
+    assert main(["update", "a", "rows.parquet", *given, "unit >= 10", "-o", "b"]) == 0
+    assert list(mtl.load("b").unit_family) == families.family.tolist()

@@ -149,8 +149,19 @@ def test_the_plot_takes_dates_and_new_units_of_two_columns():
 
 @pytest.mark.parametrize(
     ("units", "message"),
-    [([1, 99], "no row of the unit 99"), (range(30), "room for 1 to 24"), ([(1, 2)], "named by")],
+    [({1, 99}, "no row of the unit 99"), (range(30), "room for 1 to 24"), ([(1, 2)], "named by")],
 )
 def test_the_plot_refuses_other_units(fit, units, message):
     with pytest.raises(mtl.MtlError, match=message):
         fit.plot.forecast(ROWS, units)
+
+
+def test_the_plot_refuses_what_it_cannot_draw(fit):
+    with pytest.raises(mtl.DataError, match="none of the fit's units"):
+        fit.plot.forecast(ROWS.assign(unit=99))
+    with pytest.raises(mtl.DataError, match="No row of these units has a time"):
+        fit.plot.forecast(ROWS.assign(time=np.nan))
+    with pytest.raises(mtl.MtlError, match="between 0 and 1"):
+        fit.plot.forecast(ROWS, interval=None)
+    with pytest.raises(mtl.ModelError, match="no time"):
+        mtl.fit(ROWS, FORMULA, n_subgroups=1).plot.forecast(ROWS)
