@@ -9,9 +9,9 @@ from pandas.api.types import is_list_like
 from mtl_stream.columns.blocks import slices, take
 from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.errors import DataError, FormulaError, LimitError, ModelError
-from mtl_stream.formula.bases import row_wise
-from mtl_stream.formula.expressions import evaluate, evaluate_numbers
+from mtl_stream.formula.expressions import evaluate
 from mtl_stream.formula.terms import time_of
+from mtl_stream.glm.response import ResponseReader
 from mtl_stream.model.inference import check_level
 from mtl_stream.model.record import Model
 from mtl_stream.model.times import as_times
@@ -19,6 +19,7 @@ from mtl_stream.predict.predictor import Predictor
 from mtl_stream.report import drawing
 from mtl_stream.report.drawing import GREY, INK, colour, literal
 from mtl_stream.sources.opening import open_source
+from mtl_stream.streaming.rows import Request
 
 _USUAL, _MOST = 6, 24  # panels
 
@@ -37,10 +38,11 @@ def _as_ids(fit: Model, units: Any) -> pd.Index:
 def _courses(fit: Model, data: Any, ids: pd.Index, most: int, interval: float) -> pd.DataFrame:
     """Return by place in `ids` and time the means of y and the outputs, for the first `most`."""
     predictor, source = Predictor(fit, "unit", interval, "response"), open_source(data)
-    roles, response = predictor.roles(source.names), fit.design.parsed.response
-    source.require(roles, FormulaError)
-    if has_response := set(response.columns()) <= set(source.names):
-        roles = dict.fromkeys(response.columns(), "value") | roles  # type: ignore[assignment]
+    source.require(roles := predictor.roles(source.names), FormulaError)
+    reader = ResponseReader(Request(fit.design.formula, constants=fit.design.constants))
+    reader.outcomes, needed = fit.outcomes, reader.request.roles()
+    if has_response := needed.keys() <= set(source.names):
+        roles = needed | roles
     find, chosen, parts = UnitFinder(ids), np.zeros(0, int), []
     for block in (each for whole in source.blocks(roles) for each in slices(whole)):
         places = find([block[name] for name in fit.design.units])
@@ -48,9 +50,7 @@ def _courses(fit: Model, data: Any, ids: pd.Index, most: int, interval: float) -
         if (wanted := np.isin(places, chosen)).any():
             own = take(block, wanted)
             part = pd.DataFrame(dict(zip(predictor.outputs, predictor(own)[0], strict=True)))
-            y = np.nan
-            if has_response:
-                y = evaluate_numbers(row_wise(response, fit.design.constants), own)  # type: ignore[assignment]
+            y = reader.evaluate(own).y if has_response else np.nan
             time = evaluate(time_of(str(fit.time)), own)
             parts.append(part.assign(y=y, place=places[wanted], time=time))
     if ids is fit.units and not parts:
@@ -93,6 +93,7 @@ def draw_forecasts(fit: Model, data: Any, units: Any, interval: float, figure: A
     figure.legend(handles=list(marks.values()), loc="outside lower center", ncols=3, frameon=False)
     response = literal(fit.design.response)
     title = f"{response} by {literal(fit.time)}, with {100 * interval:g}% intervals"
+    title += " for its mean" * (fit.family != "gaussian")
     figure.suptitle(title, x=0.01, ha="left", size=10)
     return figure
 

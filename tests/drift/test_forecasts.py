@@ -165,3 +165,15 @@ def test_the_plot_refuses_what_it_cannot_draw(fit):
         fit.plot.forecast(ROWS, interval=None)
     with pytest.raises(mtl.ModelError, match="no time"):
         mtl.fit(ROWS, FORMULA, n_subgroups=1).plot.forecast(ROWS)
+
+
+@pytest.mark.parametrize("response", ["answer", "cbind(up, 3 - up)"])
+def test_the_plot_shows_a_binomial_response_as_a_share(response):
+    is_up = ROWS.y + np.random.default_rng(0).logistic(0, 3, len(ROWS)) > 3
+    rows = ROWS.assign(answer=np.where(is_up, "yes", "no"), up=1 + is_up)
+    options = {"family": "binomial", "time": "time", "n_subgroups": 1}
+    fit = mtl.fit(rows[ROWS.time < 25], f"{response} ~ x + (1 | unit)", **options)
+    rows = pd.concat([rows[ROWS.time < 25], LATE])
+    observed = fit.plot.forecast(rows, 7).axes[0].lines[0].get_ydata()
+    own = rows[rows.unit == 7]
+    np.testing.assert_allclose(observed, own.up - 1 if response == "answer" else own.up / 3)

@@ -86,7 +86,7 @@ def test_a_grids_time_axis(calendar, year):
 
 
 def test_a_dot_leaves_the_time_out():
-    assert list(quick(ROWS, "y ~ . + (1 + z | unit)").beta.index) == ["x"]
+    assert list(quick(ROWS[["unit", "time", *"xyz"]], "y ~ . + (1 + z | unit)").beta.index) == ["x"]
 
 
 def test_weights_and_offsets():
@@ -180,7 +180,7 @@ def test_the_regressor():
         (lambda: quick(ROWS.assign(time=ROWS.time.replace(3, np.inf))), "an infinite value"),
         (lambda: quick(ROWS.assign(time=ROWS.time % 2)), "fewer than three times"),
         (lambda: quick(ROWS, clustered="unit"), "clustered cannot go with time"),
-        (lambda: quick(ROWS, family="poisson"), "time is for the gaussian family"),
+        (lambda: quick(ROWS, family="negative_binomial"), "time is for the gaussian, bin"),
         (
             lambda: mtl.fit(ROWS, FORMULA, time="time", holdout=mtl.summarize(ROWS, FORMULA)),
             "holdout cannot go with time",
