@@ -1,7 +1,7 @@
 """The public functions, and the `Fit` that they return."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import pandas as pd
 from mtl_stream.errors import DataError, FormulaError, ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
-from mtl_stream.fitting.heterogeneity import judge_terms
+from mtl_stream.fitting.heterogeneity import judge_terms, plainest
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import StepProgress, check_progress, counting
 from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
@@ -27,7 +27,7 @@ from mtl_stream.glm.timed import TimedGlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.model import forecasts, inference, schema, transfer, updating
-from mtl_stream.model.record import Model
+from mtl_stream.model.record import Model, Sample
 from mtl_stream.options import checked, pick
 from mtl_stream.predict import outputs
 from mtl_stream.report import datasets, export, page, text
@@ -93,27 +93,24 @@ class Fit(Model):
         31
         """
         reading = pick(Reading, locals())
-        if self.family == "gaussian":
-            with finishing(checkpoint, storage_options):
-                summaries = self._summaries(data, reading)
-                if self.time:
-                    return Fit.of(updating.with_rows(self, summaries))
-                supplier = SummarySupplier(summaries, self.design, Stages())
-                return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
-        if family is None and self.family == "mixed":
-            raise ModelError("The fit has a family for each unit. Give family= for the new units.")
-        reading = replace(reading, weights=weights or self.design.weights, time=self.time)
-        family = self.family if family is None else family
-        with _open_glm(data, self.design.formula, family, reading, self) as glm:
-            if isinstance(glm, TimedGlmSupplier):
-                return Fit.of(glm.update(self))
-            return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self)))
+        with finishing(checkpoint, storage_options):
+            if self.family != "gaussian":
+                with self._open_others(data, family, reading) as glm:
+                    if isinstance(glm, TimedGlmSupplier):
+                        return Fit.of(glm.update(self))
+                    return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self)))
+            summaries = self._summaries(data, reading)
+            if self.time:
+                return Fit.of(updating.with_rows(self, summaries))
+            supplier = SummarySupplier(summaries, self.design, Stages())
+            return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
 
     @checked
     def score(
         self,
         data: Any,
         *,
+        family: Any = None,
         weights: str | None = None,
         where: str | None = None,
         checkpoint: PathLike | None = None,
@@ -132,15 +129,28 @@ class Fit(Model):
         >>> print(fit.score(rows).rmse.round())
         1.0
         """
-        if self.family != "gaussian":
-            raise ModelError(
-                "score needs a Gaussian fit. For other families, score fit.predict(data)."
-            )
         reading = pick(Reading, locals())
         with finishing(checkpoint, storage_options):
-            return (forecasts if self.time else transfer).score(
-                self, self._summaries(data, reading)
+            if self.family != "gaussian":
+                if self.time:
+                    raise ModelError("With a time, score is for the gaussian family. Use predict.")
+                with self._open_others(data, family, reading) as glm:
+                    return glm.judge(self, self.solution).score(glm.sample.n_rows)
+            summaries = self._summaries(data, reading)
+            if self.time:
+                return forecasts.score(self, summaries)
+            return transfer.held_out(self, self.solution, summaries).score(summaries.n_rows)
+
+    def _open_others(
+        self, data: Any, family: Any, reading: Reading
+    ) -> AbstractContextManager[GlmSupplier]:
+        """Open other rows of a binary or count response, with the fit's families unless told."""
+        if family is None:
+            family = (
+                self.family if self.unit_family is None else pd.Series(self.unit_family, self.units)
             )
+        reading = replace(reading, weights=reading.weights or self.design.weights, time=self.time)
+        return _open_glm(data, self.design.formula, family, reading, self)
 
     def _summaries(self, data: Any, reading: Reading) -> Summaries:
         """Return the summaries of other rows, which have the fit's weights unless told."""
@@ -185,7 +195,7 @@ def fit(
     sigma2: float | None = None,
     noise: str = "auto",
     group_on: str | Sequence[str] | None = None,
-    holdout: Summaries | None = None,
+    holdout: Any = None,
     checkpoint: PathLike | None = None,
     cache: PathLike | None = None,
     storage_options: StorageOptions = None,
@@ -200,7 +210,8 @@ def fit(
 
     `family` is "gaussian", "binomial", "poisson" or "negative_binomial", or a mapping from each
     unit to one of them. `progress` follows the rows, as in `summarize`, and `search_progress` is
-    `fuse`'s `progress`. Those two describe the other options.
+    `fuse`'s `progress`. Those two describe the other options. `holdout` takes rows for the
+    families that have no summaries: all but the Gaussian.
 
     >>> mtl.fit(rows, "y ~ x1 + (0 + z1 | unit)").n_subgroups
     2
@@ -221,13 +232,21 @@ def open_supplier(
 ) -> Iterator[Supplier]:
     """Make the first pass over the rows, and keep them open for any further one."""
     if not is_gaussian(family):
-        for name in ("holdout", "sigma2"):
-            if getattr(options, name) is not None:
-                raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
-        with _open_glm(data, formula, family, reading) as glm:
+        if options.sigma2 is not None:
+            raise ModelError("sigma2 is for the gaussian family only. Leave it out.")
+        with _open_glm(data, formula, family, reading) as glm, ExitStack() as stack:
+            if options.holdout is not None:
+                _require_rows(options.holdout)
+                plain = replace(reading, where=None, checkpoint=None, clustered=None)
+                source = plain.open(options.holdout)
+                source.require(plain.request(glm.sample.design.formula).roles(), FormulaError)
+                glm.holdout = lambda like: stack.enter_context(
+                    _open_glm(source, like.design.formula, family, plain, like)
+                )
             yield glm
         return
     if options.holdout is not None:
+        _require_summaries(options.holdout, "holdout, for a Gaussian response,")
         columns = parse_formula(options.holdout.formula).columns()
         options.holdout.design(without_dot(formula, columns, reading.weights, reading.time))
         options.holdout.check_alike(reading.weights, False, "the rows")
@@ -245,16 +264,22 @@ def open_supplier(
 def summary_supplier(summaries: Summaries, formula: str | None, options: FitOptions) -> Supplier:
     design, holdout = summaries.design(formula), options.holdout
     if holdout is not None:
+        _require_summaries(holdout, "holdout, for a Gaussian response,")
         summaries.check_alike(holdout.weights, holdout.estimates, "the held-out ones")
     return supplier_of(summaries, design, Stages(), local_threads(None))
 
 
 @contextmanager
 def _open_glm(
-    data: Any, formula: str, family: Any, reading: Reading, like: Model | None = None
+    data: Any,
+    formula: str,
+    family: Any,
+    reading: Reading,
+    like: Sample | None = None,
 ) -> Iterator[GlmSupplier]:
-    for name in reading.given("cache", "checkpoint"):
+    for name in reading.given("cache"):
         raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
+    _require_rows(data)
     if len(parse_formula(formula).blocks) > 1:
         raise FormulaError(
             "The unit's terms are always correlated in this family. Write one | bar."
@@ -267,7 +292,7 @@ def _open_glm(
     constants: Constants | None
     constants, most = (like.design.constants, 0) if like else (None, MAX_LEVELS)
     while True:
-        with open_model(data, formula, reading, constants) as (rows, request):
+        with open_model(data, formula, reading, constants, summarised=True) as (rows, request):
             kind = FurtherGlmSupplier if request.keys or request.clustered else GlmSupplier
             try:
                 supplier = (TimedGlmSupplier if request.time else kind)(
@@ -278,6 +303,23 @@ def _open_glm(
                 continue
             yield supplier
             return
+
+
+def _require_rows(data: Any) -> None:
+    if isinstance(data, Summaries):
+        raise ModelError("A binary or count response has no summaries. Give the rows themselves.")
+
+
+def _are_rows(data: Any, formula: str | None, family: Any, reading: Reading, caller: str) -> bool:
+    """Tell rows, which need a formula, from summaries, which take no option of reading."""
+    if not isinstance(data, Summaries):
+        if formula is None:
+            raise MtlError(f"{caller} takes Summaries, or else rows with a formula.")
+        return True
+    given = reading.given("weights", "where", "checkpoint")
+    for name in given if is_gaussian(family) else ["family"]:
+        raise MtlError(f"{name} needs the rows, and {caller} was given summaries.")
+    return False
 
 
 def _require_summaries(summaries: Any, caller: str) -> None:
@@ -352,7 +394,7 @@ def fuse(
 
 @checked
 def stability(
-    summaries: Summaries,
+    summaries: Any,
     *,
     refits: int = REFITS,
     seed: int = 0,
@@ -366,6 +408,15 @@ def stability(
     sigma2: float | None = None,
     noise: str = "auto",
     group_on: str | Sequence[str] | None = None,
+    family: Any = "gaussian",
+    weights: str | None = None,
+    where: str | None = None,
+    checkpoint: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    read_options: Mapping[str, str] | None = None,
+    absent_chunks: str = "error",
+    scheduler: Any = None,
+    threads: int | None = None,
     progress: StepProgress | None = None,
 ) -> Stability:
     """Return how often refits on two thirds of the units find what `fuse` finds on all.
@@ -373,34 +424,72 @@ def stability(
     `.share` of the refits have the same number of subgroups, and `.counts` has every number.
     `.table` has, for each subgroup, the mean Jaccard index of its best match on the drawn units,
     and the share of refits in which that is 0.75 or more. `progress` is called with (done, refits).
-    The other options are `fuse`'s, and `min_subgroup_size` shrinks with the draw.
+    The other options are `fuse`'s, and `min_subgroup_size` shrinks with the draw. Rows may stand
+    for the summaries, with a `formula` and `fit`'s options. No refit reads them.
 
     >>> stability(mtl.summarize(rows, formula), refits=3).share
     1.0
     """
-    _require_summaries(summaries, "stability")
+    reading = replace(pick(Reading, locals()), progress=None)
     options = pick(FitOptions, locals())
     check_draws(refits, seed)
     check_progress(progress)
-    supplier = summary_supplier(summaries, formula, options)
-    with counting(progress, refits) as advance:
-        fitted = fit_model(supplier, options)
-        return refit(fitted, supplier.moments(), options, advance, refits, seed)
+    opened: AbstractContextManager[Supplier]
+    if _are_rows(summaries, formula, family, reading, "stability"):
+        opened = open_supplier(summaries, formula or "", family, reading, options)
+    else:
+        opened = nullcontext(summary_supplier(summaries, formula, options))
+    with (
+        finishing(checkpoint, storage_options),
+        opened as supplier,
+        counting(progress, refits) as advance,
+    ):
+        return refit(fit_model(supplier, options), supplier, options, advance, refits, seed)
 
 
 @checked
-def heterogeneity(summaries: Summaries, formula: str | None = None) -> Heterogeneity:
+def heterogeneity(
+    summaries: Any,
+    formula: str | None = None,
+    *,
+    family: Any = "gaussian",
+    weights: str | None = None,
+    where: str | None = None,
+    checkpoint: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    read_options: Mapping[str, str] | None = None,
+    absent_chunks: str = "error",
+    scheduler: Any = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Heterogeneity:
     """Return how much each term differs between units, as `.table`, and a suggested `.formula`.
 
     Where the summarised formula puts a term makes no difference. `formula` picks a subset of the
     terms. A term that is constant within units, or has more than 12 columns, stays global
-    untested. Beyond 5,000 units, a fixed random sample of them is used.
+    untested. Beyond 5,000 units, a fixed random sample of them is used. Rows may stand for the
+    summaries, with a `formula` and `fit`'s options. A binary or count `family` needs them.
 
     >>> heterogeneity(mtl.summarize(rows, formula)).table.heterogeneous.to_dict()["z1"]
     True
     """
-    _require_summaries(summaries, "heterogeneity")
-    return Heterogeneity(*judge_terms(summaries, formula))
+    reading = pick(Reading, locals())
+    if not _are_rows(summaries, formula, family, reading, "heterogeneity"):
+        return Heterogeneity(*judge_terms(summaries, formula))
+    with finishing(checkpoint, storage_options):
+        return judge_rows(summaries, formula or "", family, reading)
+
+
+def judge_rows(data: Any, formula: str, family: Any, reading: Reading) -> Heterogeneity:
+    if is_gaussian(family):
+        return Heterogeneity(*judge_terms(summarize_rows(data, formula, reading), None))
+    if reading.time:
+        raise ModelError("heterogeneity cannot allow for drift. Leave time out.")
+    source = reading.open(data)
+    formula = plainest(parse_formula(without_dot(formula, source.names, reading.weights)))
+    with _open_glm(source, formula, family, reading) as glm:
+        fit_model(glm, FitOptions(n_subgroups=1))
+        return Heterogeneity(*glm.judge_terms())
 
 
 @checked

@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 
 import mtl_stream as mtl
 from mtl_stream import datasets
-from mtl_stream.api import open_supplier, summary_supplier
+from mtl_stream.api import judge_rows, open_supplier, summary_supplier
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
 from mtl_stream.cli.unit_files import read_locations, read_mapping
 from mtl_stream.errors import MtlError, StoreError
+from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import counting
@@ -151,21 +152,24 @@ def _check_fit_outputs(args: Namespace) -> None:
         raise MtlError("--locations places the units on the report's map. Add --report FILE.")
 
 
+def _family(args: Namespace, units: tuple[str, ...]) -> Any:
+    if args.family and args.families:
+        raise MtlError("--family and --families each set the family. Give one.")
+    if args.families:
+        return read_mapping(_open(args.families, args), "family", units)
+    return args.family or "gaussian"
+
+
 def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str, Any]:
     """Return the options of the model, with the files that they name read."""
     options = _given(args, _FUSING)
-    if summaries is None:
-        options |= _given(args, "family")
-    if args.family and args.families:
-        raise MtlError("--family and --families each set the family. Give one.")
+    options["family"] = _family(args, units)
     if args.labels:
         options["labels"] = read_mapping(_open(args.labels, args), "subgroup", units)
-    if args.families:
-        options["family"] = read_mapping(_open(args.families, args), "family", units)
     pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
     if args.holdout and _kind(args.holdout, args) == "summaries":
         options["holdout"] = mtl.Summaries.load(_at(args.holdout, args))
-    elif args.holdout:
+    elif args.holdout and is_gaussian(options["family"]):
         formula, weights = args.formula or summaries.formula, (summaries or args).weights
         options["holdout"] = _read(
             args.holdout,
@@ -181,11 +185,6 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
 
 
 def _check_stability(args: Namespace) -> None:
-    if args.families or args.family not in (None, "gaussian"):
-        raise MtlError(
-            "--stability is for the gaussian family only, since each refit of a binomial or "
-            "Poisson response would read the rows again. Leave it out."
-        )
     for name in _given(args, "labels holdout lam"):
         raise MtlError(
             f"--stability repeats the search on some of the units, and --{name} is for all of "
@@ -204,7 +203,7 @@ def fit(args: Namespace) -> Result:
         fusing = pick(FitOptions, options | {"search_progress": searching})
         opened: AbstractContextManager[Supplier]
         if summaries is None:
-            family = options.get("family", "gaussian")
+            family = options["family"]
             reading = Reading(progress=advance, **_given(args, _READING))
             opened = open_supplier(args.data, args.formula, family, reading, fusing)
         else:
@@ -228,7 +227,7 @@ def fit(args: Namespace) -> Result:
     stability = None
     if args.stability:  # last, so that Ctrl-C here costs none of the outputs
         with progress("Refitting") as advance, counting(advance, REFITS) as step:
-            stability = refit(fitted, supplier.moments(), fusing, step)
+            stability = refit(fitted, supplier, fusing, step, REFITS)
     if args.json:
         return None, payloads.of_fit(fitted, stability=stability, **errors)
     return fitted.summary(**errors) + f"\n\n{stability}" * args.stability, {}
@@ -284,8 +283,13 @@ def heterogeneity(args: Namespace) -> Result:
         require_matplotlib()
         ending = table_format(picture := _at(args.plot, args), (".png", ".svg", ".pdf"))[1:]
         check_destination(picture, overwrite=args.overwrite)
-    summaries = _saved_summaries(args) or _read(args.data, args.formula, args)
-    result = mtl.heterogeneity(summaries, formula=args.formula)
+    if summaries := _saved_summaries(args):
+        result = mtl.heterogeneity(summaries, formula=args.formula)
+    else:
+        family = _family(args, parse_formula(args.formula).units)
+        with progress("Reading") as advance:
+            reading = Reading(progress=advance, **_given(args, _READING))
+            result = judge_rows(args.data, args.formula, family, reading)
     if args.plot:
         with atomic_file(picture, overwrite=args.overwrite) as file:
             result.plot().savefig(file, format=ending)

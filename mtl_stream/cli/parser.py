@@ -146,16 +146,20 @@ def _add_size(parser: argparse.ArgumentParser, n_units: int, rows_per_unit: int)
     return add
 
 
-def _fit(parser: argparse.ArgumentParser) -> None:
-    _add_source(parser, summaries=True)
-    _add_reading(parser)
-    add = _add_fusing(parser)
+def _add_family(add: Any) -> None:
     add(
         "--family",
         choices=["gaussian", "binomial", "poisson", "negative_binomial"],
         help="default: gaussian",
     )
     add("--families", metavar="FILE", help="each unit's family: the unit's columns, and family")
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    _add_source(parser, summaries=True)
+    _add_reading(parser)
+    add = _add_fusing(parser)
+    _add_family(add)
     add("--labels", metavar="FILE", help="known subgroups: the unit's columns, and subgroup")
     add("--holdout", metavar="DATA", help="choose the number of subgroups on these other rows")
     add("--stability", action="store_true", help="tell how often refits find the same subgroups")
@@ -188,6 +192,7 @@ def _merge(parser: argparse.ArgumentParser) -> None:
 def _heterogeneity(parser: argparse.ArgumentParser) -> None:
     _add_source(parser, summaries=True)
     _add_reading(parser)
+    _add_family(parser.add_argument_group("the model").add_argument)
     _add_output(parser, None)("--plot", metavar="FILE", help="a picture: .png, .svg or .pdf")
 
 

@@ -22,7 +22,6 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.refined import refine
 from mtl_stream.model.record import Model
-from mtl_stream.model.transfer import held_out
 
 _MOST_SEARCHES = 4  # where further effects and the subgroups each depend on the other
 
@@ -66,10 +65,7 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         if options.holdout is not None:
             solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
             deviances = np.array(
-                [
-                    -2 * held_out(supplier.sample, each, options.holdout).density
-                    for each in solutions
-                ]
+                [-2 * supplier.held_out(each, options.holdout).density for each in solutions]
             )
             chosen = int(np.where(_as_good_as_the_best(deviances), scores, np.inf).argmin())
             scores = deviances.sum(axis=1)

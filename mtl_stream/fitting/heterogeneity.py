@@ -1,9 +1,9 @@
-"""Which features are heterogeneous, from summaries alone."""
+"""Which features are heterogeneous, and the formula that follows."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,10 @@ from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.inspection import Inspection
 from mtl_stream.fitting.options import FitOptions, check_size
 from mtl_stream.fitting.time import supplier_of
+from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
-from mtl_stream.formula.terms import Term
+from mtl_stream.formula.terms import Formula, Term
 from mtl_stream.mixed.basis import CollinearError
 from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.varying import eliminate
@@ -27,40 +28,59 @@ from mtl_stream.summaries.summaries import Summaries
 
 MAX_TESTED_COLUMNS = 20
 _WIDEST_TERM = 12
-_SAMPLE = 5000
+MOST_UNITS = 5000
 
 
-def judge_terms(
-    summaries: Summaries, formula: str | None
-) -> tuple[pd.DataFrame, str, pd.DataFrame]:
-    """Return the table by term, the formula that follows from it, and the units' coefficients."""
+# The table by term, the formula that follows from it, and the units' coefficients.
+Judged: TypeAlias = tuple[pd.DataFrame, str, pd.DataFrame]
+
+
+def _terms(parsed: Formula) -> list[Term]:
+    return sorted(parsed.heterogeneous + parsed.common, key=len)
+
+
+def _respelt(parsed: Formula, inside: list[Term]) -> str:
+    outside, response = (
+        [term for term in _terms(parsed) if term not in inside],
+        parsed.response.text,
+    )
+    if parsed.failures is not None:
+        response = f"cbind({response}, {parsed.failures.text})"
+    return spell(response, outside, inside, parsed.units, parsed.offsets, parsed.further)
+
+
+def plainest(parsed: Formula) -> str:
+    """Return the formula with its first term alone in the bar: the intercept, if it has one."""
+    return _respelt(parsed, _terms(parsed)[:1])
+
+
+def judge_terms(summaries: Summaries, formula: str | None) -> Judged:
     if summaries.estimates:
         raise ModelError("heterogeneity needs summaries of rows, and these hold estimates.")
     if summaries.time:
         raise ModelError("heterogeneity cannot allow for drift. Give it summaries without time.")
     given = summaries.design(formula)
     check_size(summaries.n_units, 1, ":".join(given.units))
-    terms = sorted(given.parsed.heterogeneous + given.parsed.common, key=len)
-
-    def respelt(inside: list[Term]) -> str:
-        parsed, outside = given.parsed, [term for term in terms if term not in inside]
-        return spell(
-            parsed.response.text, outside, inside, parsed.units, parsed.offsets, parsed.further
-        )
-
-    design = summaries.design(respelt(terms))
+    design = summaries.design(_respelt(given.parsed, _terms(given.parsed)))
     further: Sequence[LevelEffects] = ()
     if given.further:  # their effects are taken as known
         supplier = supplier_of(summaries, given, Stages(), local_threads(None))
         further = fit_model(supplier, FitOptions(n_subgroups=1)).solution.further
     taken = np.arange(summaries.n_units)
-    if len(taken) > _SAMPLE:
-        taken = np.sort(np.random.default_rng(0).choice(len(taken), _SAMPLE, replace=False))
+    if len(taken) > MOST_UNITS:
+        taken = np.sort(np.random.default_rng(0).choice(len(taken), MOST_UNITS, replace=False))
     with suppress(ModelError):  # the tests name what is wrong with the columns
         found, _ = _estimable(Inspection.of, net_moments(summaries, given, further)[0].take(taken))
         taken = taken[~found.wild.any(axis=1)]
-    _, moments = _estimable(gather_evidence, net_moments(summaries, design, further)[0].take(taken))
+    moments = net_moments(summaries, design, further)[0].take(taken)
+    return tabulate(design, moments, summaries.units[taken], eliminate)
 
+
+def tabulate(
+    design: Design, moments: Moments, units: pd.Index, select: Callable[..., Any]
+) -> Judged:
+    """In `moments`, every column is heterogeneous. `select` works as `eliminate` does."""
+    (_, moments), terms = _estimable(gather_evidence, moments), _terms(design.parsed)
     term_of = {feature.name: frozenset(feature.term) for feature in design.features}
     owners = [term_of[name] for name in moments.heterogeneous]
     names = {term: ":".join(node.name for node in term) or INTERCEPT for term in terms}
@@ -78,17 +98,17 @@ def judge_terms(
         )
 
     # Without a varying intercept, the model would depend on where each feature has its zero.
-    verdicts, remaining, coefficients = eliminate(moments, tested, kept={INTERCEPT})
+    verdicts, remaining, coefficients = select(moments, tested, kept={INTERCEPT})
     remaining = remaining or [max(verdicts, key=lambda name: verdicts[name].statistic)]
     index = pd.Index(names.values(), name="term")
     table = pd.DataFrame.from_dict({name: asdict(v) for name, v in verdicts.items()}, "index")
     inside = [term for term in terms if names[term] in remaining]
     return (
         table.reindex(index).assign(heterogeneous=index.isin(remaining)),
-        respelt(inside),
+        _respelt(design.parsed, inside),
         pd.DataFrame(
             coefficients,
-            summaries.units[taken],
+            units,
             [moments.heterogeneous[j] for js in tested.values() for j in js],
         ),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.errors import LimitError, ModelError, MtlError
+from mtl_stream.errors import LimitError, ModelError
 from mtl_stream.fitting.given import check_mapping, check_psi
 from mtl_stream.fitting.progress import StepProgress, check_progress
 from mtl_stream.formula.design import Design
@@ -17,7 +17,6 @@ from mtl_stream.fusion.penalties import PENALTIES
 from mtl_stream.memory import require_memory
 from mtl_stream.mixture.refined import MOST_SUBGROUPS
 from mtl_stream.options import check_choice
-from mtl_stream.summaries.summaries import Summaries
 
 MAX_HETEROGENEOUS = 32
 DEFAULT_MOST = 40
@@ -39,7 +38,7 @@ class FitOptions:
     sigma2: float | None = None
     noise: str = "auto"
     group_on: str | Sequence[str] | None = None
-    holdout: Summaries | None = None
+    holdout: Any = None  # summaries, or rows for a family that has none
     search_progress: StepProgress | None = None
 
     def __post_init__(self) -> None:
@@ -69,8 +68,6 @@ class FitOptions:
                 raise ModelError("method='paper' and labels do not take group_on. Leave it out.")
         if self.psi is not None:
             check_psi(self.psi)
-        if not isinstance(self.holdout, Summaries | None):
-            raise MtlError("holdout takes Summaries. Call summarize on the held-out rows first.")
         check_progress(self.search_progress)
         self._check_number()
 
@@ -125,7 +122,9 @@ class FitOptions:
         if self.fixes_the_number:
             return "user"
         most = self.max_subgroups or (DEFAULT_MOST if self.method == "refined" else None)
-        return "limit" if n_subgroups == most else "holdout" if self.holdout else "criterion"
+        if n_subgroups == most:
+            return "limit"
+        return "criterion" if self.holdout is None else "holdout"
 
     def limits(self, n_units: int) -> Limits:
         if (self.n_subgroups or 1) * self.min_subgroup_size > n_units:

@@ -11,10 +11,7 @@ from mtl_stream.errors import ModelError
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Supplier
-from mtl_stream.model.record import Model, Sample
-from mtl_stream.model.solution import Solution
-from mtl_stream.stages import Stages
-from mtl_stream.summaries.moments import Moments
+from mtl_stream.model.record import Model
 
 REFITS = 20
 # Of the units, in a refit: about as many as a bootstrap has distinct ones. None is drawn twice,
@@ -67,13 +64,13 @@ def check_draws(refits: int, seed: int) -> None:
 
 def refit(
     fit: Model,
-    moments: Moments,
+    supplier: Supplier,
     options: FitOptions,
     advance: Callable[[], None],
     refits: int = REFITS,
     seed: int = 0,
 ) -> Stability:
-    """Search again on draws of the units, whose `moments` gave `fit` under `options`."""
+    """Search again on draws of the units, whose `supplier` gave `fit` under `options`."""
     rng, n_drawn = np.random.default_rng(seed), round(_DRAWN * fit.n_units)
     least = math.floor(options.min_subgroup_size * n_drawn / fit.n_units)
     options = replace(options, min_subgroup_size=max(least, 1), search_progress=None)
@@ -82,7 +79,7 @@ def refit(
         drawn = np.sort(rng.choice(fit.n_units, n_drawn, replace=False))
         ours = fit.solution.units.labels[drawn]
         try:
-            again = fit_model(_Drawn(fit, moments, drawn), options)
+            again = fit_model(supplier.take(drawn), options)
         except ModelError as error:
             failures.append(str(error))
             overlaps.append(np.zeros(fit.n_subgroups))
@@ -110,21 +107,3 @@ def best_jaccard(ours: np.ndarray, theirs: np.ndarray, n_subgroups: int) -> np.n
     sizes = both.sum(axis=1)
     either = np.maximum(sizes[:, None] + both.sum(axis=0) - both, 1)
     return np.where(sizes > 0, (both / either).max(axis=1), np.nan)
-
-
-class _Drawn(Supplier):
-    """The evidence of some of a fit's units, for their labels alone."""
-
-    has_rows = False
-
-    def __init__(self, fit: Model, moments: Moments, drawn: np.ndarray) -> None:
-        self._moments = moments.take(drawn)
-        units, count = fit.units[drawn], fit.count[drawn]
-        sample = Sample(design=fit.design, units=units, count=count, estimates=fit.estimates)
-        super().__init__(sample, Stages())
-
-    def moments(self) -> Moments:
-        return self._moments.without(self.sample.design.aliases)
-
-    def cautions(self, solution: Solution) -> list[str]:
-        return []

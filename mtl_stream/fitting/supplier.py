@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from mtl_stream.model.departures import Departures
 from mtl_stream.model.further import net_moments, refuse_new_levels
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
+from mtl_stream.model.transfer import HeldOut, held_out
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.rows import Fences
 from mtl_stream.summaries.census import Census
@@ -205,6 +207,30 @@ class Supplier(ABC):
     def assign(self, model: Model) -> Units:
         """Return what `model` says of these units, with nothing refitted."""
         return model.solution.assign(self.gather(model.solution.basis))
+
+    def held_out(self, solution: Solution, holdout: Any) -> HeldOut:
+        """Return how a solution for these rows predicts those of the option `holdout`."""
+        return held_out(self.sample, solution, holdout)
+
+    def take(self, drawn: np.ndarray) -> "Supplier":
+        """Return, after a fit, a supplier of the units at these rising places, without rows."""
+        return _Drawn(self.sample.of_units(drawn), self.moments().take(drawn))
+
+
+class _Drawn(Supplier):
+    """The evidence of some of a fit's units, for their labels alone."""
+
+    has_rows = False
+
+    def __init__(self, sample: Sample, moments: Moments) -> None:
+        super().__init__(sample, Stages())
+        self._moments = moments
+
+    def moments(self) -> Moments:
+        return self._moments.without(self.sample.design.aliases)
+
+    def cautions(self, solution: Solution) -> list[str]:
+        return []
 
 
 class SummarySupplier(Supplier):

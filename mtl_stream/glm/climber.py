@@ -95,7 +95,7 @@ class Climber:
             integral = work()
             ranges = self.passes.ranges[len(integral.estimates.root) :]
             off = drift(self.panel, integral.curve, to := integral.centre, ranges)
-            if off < _SETTLED or _SHRINKING * least < off < _STALLED:
+            if self.passes.frozen or off < _SETTLED or _SHRINKING * least < off < _STALLED:
                 return integral, ""
             least = min(least, off)
             if self.passes.rows.count >= self._last_pass:

@@ -21,6 +21,7 @@ from mtl_stream.glm.estimates import Centre
 from mtl_stream.glm.panel import Block, Condensed, Panel
 from mtl_stream.glm.response import Tally, by_family
 from mtl_stream.mixed.kernels import factor_units
+from mtl_stream.streaming.records import storable
 from mtl_stream.streaming.sums import Sums
 from mtl_stream.summaries.moments import pair_places
 
@@ -32,6 +33,7 @@ _PULL, _MOST_NORMAL = 3.0, 0.9
 _MOVED = 0.3  # b''' / b'' is at most 1, and only a part of that term is missed
 
 
+@storable
 @dataclass(frozen=True)
 class Bins:
     """The moments of eta, z, x and the working residual, in the n bins that have rows."""

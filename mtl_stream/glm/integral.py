@@ -111,7 +111,7 @@ class Integral:
         self.share, self.scores = table[:, SHARE], table[:, SCORES:]  # of each pair
         self.score, self.curve = both  # (N,) of each row, in eta
         self.theta, self.covariance = posteriors[:, q], posteriors[:, :q]
-        logliks = table[:, LOGLIK]
+        self.logliks = logliks = table[:, LOGLIK]  # of each pair, less what is `beside`
         if updated:  # any pair's joint likelihood over its posterior probability is the unit's
             best = problem.first[:-1] + self.membership().argmax(axis=0)
             total = np.sum(logliks[best] + np.log(chance[best] / self.share[best]))

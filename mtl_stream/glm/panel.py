@@ -4,7 +4,7 @@ A unit of few rows keeps them. One of many has some stand-ins for them, and a qu
 for what those miss: see `condensing.py`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from mtl_stream.families import DISPERSED, FAMILIES
 from mtl_stream.glm import kernels
 from mtl_stream.glm.estimates import Centre
 from mtl_stream.glm.response import Tally, by_family
-from mtl_stream.summaries.moments import unpacked
+from mtl_stream.streaming.records import storable
+from mtl_stream.summaries.moments import pair_places, unpacked
 
 
+@storable
 class Block(NamedTuple):
     """Rows in the user's coordinates."""
 
@@ -121,6 +123,22 @@ class Panel:
                 whole.exact * (next(sizes) / np.maximum(next(sizes), 1))[:, None],
             )
         return Panel(of_chosen(self.rows), self.family[chosen], self.count[chosen], part)
+
+    def with_columns(self, kept: np.ndarray) -> "Panel":
+        """Return the panel with the global columns that `kept` (p,) marks."""
+        if kept.all():
+            return self
+        columns = np.append(np.ones(len(self.rows.columns) - len(kept), bool), kept)
+        if part := self.condensed:
+            places = pair_places(np.flatnonzero(np.append(kept, True)), len(kept) + 1)
+            part = replace(
+                part,
+                rows=part.rows._replace(columns=part.rows.columns[columns]),
+                rests=part.rests[:, places[np.triu_indices(len(places))]],
+                centre=replace(part.centre, beta=part.centre.beta[kept]),
+            )
+        rows = self.rows._replace(columns=self.rows.columns[columns])
+        return replace(self, rows=rows, condensed=part)
 
     @cached_property
     def rests(self) -> np.ndarray:

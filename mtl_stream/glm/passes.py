@@ -35,6 +35,7 @@ from mtl_stream.predict.further import LevelTerm
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.accumulate import Accumulator
 from mtl_stream.streaming.passes import Pass, joined
+from mtl_stream.streaming.records import storable
 from mtl_stream.streaming.rows import Request, Rows
 from mtl_stream.streaming.summarize import add_parts
 from mtl_stream.summaries.combine import combine
@@ -84,6 +85,7 @@ class RowModel:
         )
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class First:
     """What the first pass finds."""
@@ -116,7 +118,7 @@ def _read_first(model: RowModel, blocks: Iterator[Block]) -> First | None:
             y, weight, family = rows.y, rows.weights, model.family[model.places(finder, rows)]
             assert weight is not None
             check_range(reader.formula, y, family, model.request.weights is not None)
-            constant += constants(y, weight, family)
+            constant += float(constants(y, weight, family).sum())
             proportions |= bool(((y > 0) & (y < 1) & (family == BINOMIAL)).any())
             plain.add(replace(rows, weights=None, offset=None))
             response, curve = first_step(family, y, weight)
@@ -126,6 +128,7 @@ def _read_first(model: RowModel, blocks: Iterator[Block]) -> First | None:
     return First(working.finish(reader), plain.finish(reader), constant, proportions)
 
 
+@storable
 class _Read(NamedTuple):
     held: list[panel.Block]
     bins: Bins
@@ -159,7 +162,8 @@ def _read(
     return _Read(held, binner.finish(), bounds)
 
 
-def _levels(model: RowModel, blocks: Iterator[Block]) -> list[Found]:
+def _levels(model: RowModel, blocks: Iterator[Block]) -> list[list[list[str]]]:
+    """Return, for this one part, the labels of a text response and then each order of them."""
     reader, found, orders = model.reader(), set(), set()
     for block in reader.filtered(blocks):
         column = as_coded(evaluate(reader.formula.response, block))
@@ -168,29 +172,34 @@ def _levels(model: RowModel, blocks: Iterator[Block]) -> list[Found]:
             orders.add(tuple(map(label, column.values)))
         if len(set(map(plain, found))) > 2:
             break
-    return [Found.of(found, orders, ())]
+    return [[[*found], *map(list, orders)]]
 
 
 class Passes:
     """The rows of one model, ready to be read again and again."""
 
+    frozen = False  # the stand-ins stay as they are
+
     def __init__(self, rows: Pass, model: RowModel, stages: Stages) -> None:
         self.rows, self.model, self._stages = rows, model, stages
         self.threads = os.cpu_count() or 1 if rows.plan.client else rows.plan.threads
 
-    def _run(self, task: Callable[..., Any], reduce: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, task: Callable[..., Any], reduce: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a pass of `task(model, *arguments, blocks)`, whose result must be `storable`."""
+        function = partial(task, self.model, *arguments)
         with self._stages.measure("stream"):
-            return self.rows.run(partial(task, self.model, *arguments), reduce)
+            return self.rows.run(function, reduce, function)
 
     def first(self) -> First:
         """Find the units and the categories."""
-        if found := self._run(_read_first, partial(First.pooled, self.model.request)):
+        if found := self.run(_read_first, partial(First.pooled, self.model.request)):
             self._count = found.working.count
             return found
-        parts, name = (
-            self._run(_levels, joined),
-            parse_formula(self.model.request.formula).response.text,
-        )
+        name = parse_formula(self.model.request.formula).response.text
+        parts: list[Any] = [
+            Found.of(set(labels), set(map(tuple, orders)), ())
+            for labels, *orders in self.run(_levels, joined)
+        ]
         found = Found.in_all(unify(pd.Index(joined(parts)).unique()), parts)
         levels = sorted(set(found), key=lambda text: (plain(text).casefold(), text))
         if len(levels := in_order(name, levels, found.orders)) != 2:
@@ -212,13 +221,13 @@ class Passes:
             f"Keeping the {n_held:,} rows of units that have up to {_SMALL_ROWS}",
             "Use fewer terms or units, or add up rows that have the same features.",
         )
-        found = self._run(_read, _Read.pooled, self._large, centre, True)
+        found = self.run(_read, _Read.pooled, self._large, centre, True)
         self.ranges = found.bounds.sum(axis=0)  # (q + p,) of the columns
         return self._panel(found.held, found.bins, centre)
 
     def condense(self, old: Panel, centre: Centre) -> Panel:
         """Return the panel with new stand-ins."""
-        found = self._run(_read, _Read.pooled, self._large, centre, False)
+        found = self.run(_read, _Read.pooled, self._large, centre, False)
         return self._panel([old.held], found.bins, centre)
 
     def _panel(self, held: list[panel.Block], bins: Bins, centre: Centre) -> Panel:

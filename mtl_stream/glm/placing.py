@@ -44,6 +44,23 @@ def posterior_effects(
     return replace(effects, theta=integral.estimates.working_theta(integral.theta, solution.basis))
 
 
+def pooled_components(solution: Solution) -> Mixture:
+    """Return the one normal that has the mean and the spread of the components."""
+    components = components_of(solution)
+    mean = components.share @ components.alpha
+    gaps = components.alpha - mean
+    spread = solution.components.psi + (gaps.T * components.share) @ gaps
+    factor = square_root(spread / components.sigma2)
+    return replace(components, alpha=mean[None], share=np.ones(1), factor=factor)
+
+
+def hold_others(passes: Passes, first: Moments, solution: Solution, phi: np.ndarray) -> Climber:
+    """Return the first panel of rows that the `solution` was not fitted to."""
+    basis, one = solution.basis, pooled_components(solution)
+    forms = gather_evidence(first, basis).forms
+    return Climber(passes, first_centre(first, forms, basis, one, phi))
+
+
 def place_units(
     passes: Passes, first: Moments, solution: Solution, phi: np.ndarray, power: np.ndarray
 ) -> tuple[Units, str]:
@@ -52,14 +69,7 @@ def place_units(
     Their membership is judged on the likelihood to the `power` that the fit's own was.
     """
     basis, components, mixture = solution.basis, components_of(solution), solution.mixture
-    mean = components.share @ components.alpha
-    gaps = components.alpha - mean
-    spread = solution.components.psi + (gaps.T * components.share) @ gaps
-    factor = square_root(spread / components.sigma2)
-    one = replace(components, alpha=mean[None], share=np.ones(1), factor=factor)
-    climber = Climber(
-        passes, first_centre(first, gather_evidence(first, basis).forms, basis, one, phi)
-    )
+    climber, one = hold_others(passes, first, solution, phi), pooled_components(solution)
 
     # A view says nothing of the free terms, so there the forms decide, as they did in the fit.
     judge = Estimates.of(one if mixture.view.size else mixture, basis, phi)

@@ -10,7 +10,7 @@ from scipy.special import betaln, gammaln
 from mtl_stream.columns.blocks import Block, Coded
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError
-from mtl_stream.families import BINOMIAL, COUNTS, GAUSSIAN, POISSON
+from mtl_stream.families import BINOMIAL, COUNTS, GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
 from mtl_stream.formula.expressions import evaluate, evaluate_numbers, numbers
 from mtl_stream.formula.features import label
 from mtl_stream.formula.terms import Formula
@@ -90,13 +90,33 @@ def first_step(family: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[n
     return response, curve
 
 
-def constants(y: np.ndarray, weight: np.ndarray, family: np.ndarray) -> float:
-    """Return the terms of the log-likelihood that have no parameter."""
+def constants(y: np.ndarray, weight: np.ndarray, family: np.ndarray) -> np.ndarray:
+    """Return the terms of each row's log-likelihood that have no parameter."""
     counts, grouped = (family == POISSON) & (y > 1), (family == BINOMIAL) & (y % 1 > 0)
-    trials, successes = weight[grouped], (y * weight)[grouped]
-    choices = gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
-    weights = np.log(weight[family == GAUSSIAN] / (2 * np.pi)).sum() / 2
-    return float(weights + choices.sum() - weight[counts] @ gammaln(y[counts] + 1))
+    trials, hits, terms = weight[grouped], (y * weight)[grouped], np.zeros(len(y))
+    terms[grouped] = gammaln(trials + 1) - gammaln(hits + 1) - gammaln(trials - hits + 1)
+    terms[family == GAUSSIAN] = np.log(weight[family == GAUSSIAN] / (2 * np.pi)) / 2
+    terms[counts] = -weight[counts] * gammaln(y[counts] + 1)
+    return terms
+
+
+def _arrangements(y: np.ndarray, phi: float) -> np.ndarray:
+    """Return the logarithm of a negative binomial's coefficient."""
+    return -betaln(y + 1, 1 / phi) - np.log(y + 1 / phi)
+
+
+def log_density(
+    code: int, phi: float, eta: np.ndarray, y: np.ndarray, weight: np.ndarray
+) -> np.ndarray:
+    """Return each row's whole log-likelihood."""
+    if code == GAUSSIAN:
+        own = -(weight * (y - eta) ** 2 / phi + np.log(phi)) / 2
+    elif code == NEGATIVE_BINOMIAL:
+        odds = eta + np.log(phi)
+        own = weight * (y * odds - (y + 1 / phi) * np.logaddexp(0, odds) + _arrangements(y, phi))
+    else:
+        own = weight * (y * eta - (np.exp(eta) if code == POISSON else np.logaddexp(0, eta)))
+    return own + constants(y, weight, np.full(len(y), code))
 
 
 class Tally:
@@ -111,8 +131,7 @@ class Tally:
     def normalising(self, phi: float) -> float:
         if self._code == GAUSSIAN:
             return float(-self._n_rows * np.log(phi) / 2)
-        y = self._counts
-        return float(-self._weights @ (betaln(y + 1, 1 / phi) + np.log(y + 1 / phi)))
+        return float(self._weights @ _arrangements(self._counts, phi))
 
 
 def by_family(family: np.ndarray, units: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:

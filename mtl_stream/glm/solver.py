@@ -22,6 +22,7 @@ from mtl_stream.glm.climber import Climber, Optimum, are_many
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Integral, Pairs
 from mtl_stream.glm.objective import Frame, Objective, Point, first_phi
+from mtl_stream.glm.panel import Panel
 from mtl_stream.glm.passes import First, Passes
 from mtl_stream.glm.placing import components_of, first_centre, posterior_effects
 from mtl_stream.glm.scoring import Scorer
@@ -94,6 +95,15 @@ class Solver:
             self.evidence = gather_evidence(self._pooled.moments)
         self.known = self._known(self.evidence)
 
+    @property
+    def panel(self) -> Panel:
+        return self._climber.panel
+
+    @property
+    def nominal(self) -> Point:
+        """The fit of one subgroup, on the family's own likelihood."""
+        return self._nominal.objective.best
+
     def _known(self, evidence: Evidence) -> Known:
         return replace(known_components(evidence, self._options.psi, 1.0), restricted=False)
 
@@ -140,7 +150,7 @@ class Solver:
         fitted = fit_mixed(forms, members.membership, self.known, tolerance=CLOSE)
         share = members.membership.sum(axis=1) / forms.n_units
         mixture = Mixture(fitted.gls.alpha, fitted.gls.beta, share, fitted.factor, fitted.sigma2)
-        return _inside(Estimates.of(mixture, basis, phi), self._frame)
+        return widened(Estimates.of(mixture, basis, phi), self._frame)
 
     def _given(self, members: Members, phi: np.ndarray) -> Optimum:
         """Fit the subgroups, given each unit's membership. Outliers have no say."""
@@ -247,10 +257,10 @@ def _first_estimates(rough: Evidence, frame: Frame, factor: np.ndarray) -> Estim
     """Return one subgroup's least-squares estimates, from the first pass's working response."""
     gls = solve_gls(rough.forms.weigh(factor), np.ones((1, rough.forms.n_units)))
     mixture = Mixture(gls.alpha, gls.beta, np.ones(1), factor, gls.rss / rough.forms.n_rows)
-    return _inside(Estimates.of(mixture, rough.basis, frame.phi), frame)
+    return widened(Estimates.of(mixture, rough.basis, frame.phi), frame)
 
 
-def _inside(estimates: Estimates, frame: Frame) -> Estimates:
+def widened(estimates: Estimates, frame: Frame) -> Estimates:
     """Widen Psi a little in every direction, unless it is known."""
     if frame.root is not None:
         return replace(estimates, root=frame.root)

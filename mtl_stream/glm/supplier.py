@@ -1,6 +1,6 @@
 """The evidence of a binary or count response, and its estimates on the marginal likelihood."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import ModelError
 from mtl_stream.families import BINOMIAL, DISPERSED, FAMILIES
 from mtl_stream.fitting.given import by_unit
+from mtl_stream.fitting.heterogeneity import Judged
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
@@ -19,16 +20,22 @@ from mtl_stream.fitting.supplier import Supplier, warn_unconverged
 from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.formula.terms import key_name, parse_formula
 from mtl_stream.fusion.candidates import Candidates
-from mtl_stream.glm.passes import Passes, RowModel
-from mtl_stream.glm.placing import place_units
+from mtl_stream.glm.climber import Climber
+from mtl_stream.glm.drawn import DrawnPasses, first_of
+from mtl_stream.glm.judging import judge
+from mtl_stream.glm.passes import First, Passes, RowModel
+from mtl_stream.glm.placing import hold_others, place_units
 from mtl_stream.glm.solver import Solver
+from mtl_stream.glm.varying import judge_terms
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.model.further import LevelEffects, refuse_new_levels
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
+from mtl_stream.model.transfer import HeldOut
 from mtl_stream.options import check_choice
 from mtl_stream.predict.further import LevelTerm
+from mtl_stream.predict.predictor import Predictor
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.passes import Pass
 from mtl_stream.streaming.rows import Fences, Request
@@ -58,8 +65,12 @@ def unit_families(family: Any, unit_columns: tuple[str, ...]) -> tuple[np.ndarra
 class GlmSupplier(Supplier):
     """Makes the first pass, for a model of its own or for one `like` a fitted model."""
 
+    holdout: Callable[[Sample], "GlmSupplier"]  # makes the first pass over the held-out rows
+    _others: "GlmSupplier | None" = None
+    _climber: Climber | None = None  # of rows that are judged
+
     def __init__(
-        self, rows: Pass, request: Request, family: Any, like: Model | None = None
+        self, rows: Pass, request: Request, family: Any, like: Sample | None = None
     ) -> None:
         parsed, self.stages = parse_formula(request.formula), Stages()
         codes, units = unit_families(family, parsed.units)
@@ -129,7 +140,7 @@ class GlmSupplier(Supplier):
     def inspect(self, options: FitOptions) -> None:
         if options.noise == "unit":
             raise ModelError("noise='unit' is for the gaussian family only. Leave it out.")
-        if options.inspects:
+        if options.inspects and self.has_rows:
             self._drop_wild_rows()
 
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
@@ -172,18 +183,64 @@ class GlmSupplier(Supplier):
             )
         return found
 
+    def _new_levels(self, design: Design, solution: Solution) -> list[str]:
+        """Return the further factors of which these rows have a level that the solution lacks."""
+        cells, keys = self._first.working.cells, self._first.working.keys
+        return [
+            key_name(part.key)
+            for part, known in zip(design.parsed.further, solution.further, strict=True)
+            if cells and (find_units(known.levels, cells.levels[keys.index(part.key)]) < 0).any()
+        ]
+
     def assign(self, model: Model) -> Units:
-        if cells := self._first.working.cells:
-            keys = self._first.working.keys
-            refuse_new_levels(
-                key_name(part.key)
-                for part, _, known in model.further
-                if (find_units(known.levels, cells.levels[keys.index(part.key)]) < 0).any()
-            )
+        refuse_new_levels(self._new_levels(model.design, model.solution))
         self.use_effects(model.solution.further)
-        dispersion = np.array([model.dispersion.get(name, 1.0) for name in FAMILIES])
-        own = np.isin(np.arange(len(FAMILIES)), DISPERSED)
-        phi, power = np.where(own, dispersion, 1.0), np.where(own, 1.0, 1 / dispersion)
+        phi, power = _dispersions(model)
         units, unconverged = place_units(self._passes, self.moments(), model.solution, phi, power)
         warn_unconverged(unconverged)
         return units
+
+    def judge(self, fitted: Sample, solution: Solution) -> HeldOut:
+        """Return how these rows are predicted by the `solution` for others."""
+        phi, places = _dispersions(fitted)[0], find_units(fitted.units, self.sample.units)
+        self.use_effects(solution.further)
+        self._climber = self._climber or hold_others(self._passes, self.moments(), solution, phi)
+        predictor = (
+            Predictor(fitted, "unit", None, "response") if isinstance(fitted, Model) else None
+        )
+        found, unconverged = judge(self._climber, solution, places, phi, predictor)
+        warn_unconverged(unconverged)
+        return found._replace(new=self._new_levels(fitted.design, solution))
+
+    def held_out(self, solution: Solution, holdout: Any) -> HeldOut:
+        self._others = self._others or self.holdout(self.sample)
+        return self._others.judge(self.sample, solution)
+
+    def judge_terms(self) -> Judged:
+        """Return, after a fit of one subgroup, which terms differ between units."""
+        return judge_terms(self._passes, self._solver.nominal, self._first.proportions)
+
+    def take(self, drawn: np.ndarray) -> Supplier:
+        chosen = np.isin(np.arange(self.sample.n_units), drawn)
+        passes = DrawnPasses(self._passes, self._solver.panel, chosen)
+        return _Drawn(self.sample.of_units(drawn), passes, first_of(self._first, chosen))
+
+
+class _Drawn(GlmSupplier):
+    """Some of a fit's units, for their labels alone. Any further effects are taken as known."""
+
+    has_rows = False
+
+    def __init__(self, sample: Sample, passes: Passes, first: First) -> None:
+        Supplier.__init__(self, sample, Stages())
+        self._passes, self._first = passes, first
+
+    def cautions(self, solution: Solution) -> list[str]:
+        return []
+
+
+def _dispersions(fitted: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """Return, by family code, phi and the power of the likelihood that the search took."""
+    dispersion = np.array([fitted.dispersion.get(name, 1.0) for name in FAMILIES])
+    own = np.isin(np.arange(len(FAMILIES)), DISPERSED)
+    return np.where(own, dispersion, 1.0), np.where(own, 1.0, 1 / dispersion)

@@ -13,6 +13,7 @@ from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.families import FAMILIES
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.fitting.time import TimeSupplier
 from mtl_stream.fusion.candidates import Candidates, FusionPath
 from mtl_stream.glm.supplier import GlmSupplier
@@ -105,6 +106,9 @@ class TimedGlmSupplier(GlmSupplier):
 
     def cautions(self, solution: Solution) -> list[str]:
         return self._cautions
+
+    def take(self, drawn: np.ndarray) -> Supplier:
+        return self._linear.take(drawn)
 
     def update(self, fit: Model) -> Model:
         """Return the fit after these rows, as `with_rows` does."""

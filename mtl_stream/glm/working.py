@@ -73,7 +73,7 @@ def working_summaries(rows: Pass, model: RowModel, link: Link | None, phi: np.nd
     """Read the rows. Without a `link`, each is taken about its own response."""
     room = cell_room()
     task = partial(_summarize, model, link, phi, room / rows.plan.concurrent)
-    found = rows.run(task, partial(combine, cell_bytes=room))
+    found = rows.run(task, partial(combine, cell_bytes=room), (model, link, phi))
     rows.count += bool(found.cells and found.cells.pieces is None)
     return with_cells(
         rows, lambda: partial(_working, model, link, phi, model.reader()), found, room

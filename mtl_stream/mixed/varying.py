@@ -26,27 +26,39 @@ class Verdict:
     statistic: float  # of the likelihood ratio
     p_value: float
 
+    @classmethod
+    def of(cls, gain: float, variances: np.ndarray, n_others: int, explained: float) -> "Verdict":
+        """Test by the even mixture of two chi-squares that a variance on its boundary gives.
+
+        The log-likelihood's `gain` is from columns of these `variances`, beside others that vary.
+        """
+        statistic, extra = max(2 * gain, 0.0), len(variances)
+        df = extra * n_others + extra * (extra + 1) // 2
+        fewer = chdtrc(df - 1, statistic) if df > 1 else float(statistic < 1e-6)
+        p_value = float(chdtrc(df, statistic) + fewer) / 2
+        return cls(float(np.sqrt(variances.mean())), max(explained, 0.0), statistic, p_value)
+
     @property
     def varies(self) -> bool:
         return self.p_value < SIGNIFICANCE and self.variance_explained >= LEAST_SHARE
+
+
+def resplit(moments: Moments, inside: list[int]) -> tuple[Moments, list[int]]:
+    """Return the moments with the columns `inside` heterogeneous, and the columns' new order.
+
+    With nothing inside, one column is there all the same. Its variance is to be held at zero.
+    """
+    names = moments.heterogeneous + moments.common
+    order, q = [*inside, *(j for j in range(len(names)) if j not in inside)], max(len(inside), 1)
+    z, x = (tuple(names[j] for j in side) for side in (order[:q], order[q:]))
+    return replace(moments, heterogeneous=z, common=x, columns=moments.columns[[*order, -1]]), order
 
 
 class _Model:
     """The one-subgroup fit in which the columns `inside` are heterogeneous."""
 
     def __init__(self, moments: Moments, inside: list[int]) -> None:
-        names = moments.heterogeneous + moments.common
-        self.inside, outside = inside, [j for j in range(len(names)) if j not in inside]
-        # With nothing left inside, one column stays there with its variance held at zero.
-        z, x = (inside, outside) if inside else (outside[:1], outside[1:])
-        evidence = gather_evidence(
-            replace(
-                moments,
-                heterogeneous=tuple(names[j] for j in z),
-                common=tuple(names[j] for j in x),
-                columns=moments.columns[[*z, *x, -1]],
-            )
-        )
+        self.inside, evidence = inside, gather_evidence(resplit(moments, inside)[0])
         self.forms, self.basis = evidence.forms, evidence.basis
         self.together = np.ones((1, len(moments.count)))
         known = Known(None if inside else np.zeros((1, 1)))
@@ -60,18 +72,10 @@ class _Model:
         return self.basis.theta(effects.theta, gls.beta)
 
     def against(self, reduced: "_Model") -> Verdict:
-        """Test by the even mixture of two chi-squares that a variance on its boundary gives."""
         extra = [place for place, j in enumerate(self.inside) if j not in reduced.inside]
-        statistic = max(2 * (self.loglik - reduced.loglik), 0.0)
-        df = len(extra) * len(reduced.inside) + len(extra) * (len(extra) + 1) // 2
-        fewer = chdtrc(df - 1, statistic) if df > 1 else float(statistic < 1e-6)
         variances = np.diag(self.basis.psi(self.fitted.psi))[extra]
-        return Verdict(
-            sd=float(np.sqrt(variances.mean())),
-            variance_explained=max(1 - self.sigma2 / reduced.sigma2, 0.0),
-            statistic=statistic,
-            p_value=float(chdtrc(df, statistic) + fewer) / 2,
-        )
+        gain, explained = self.loglik - reduced.loglik, 1 - self.sigma2 / reduced.sigma2
+        return Verdict.of(gain, variances, len(reduced.inside), explained)
 
 
 def eliminate(

@@ -40,6 +40,17 @@ class Sample(Census):
     def summarised(summaries: Summaries, design: Design) -> "Sample":
         return pick(Sample, vars(summaries) | {"design": design, "bytes_kept": summaries.nbytes})
 
+    def of_units(self, places: np.ndarray) -> "Sample":
+        """Return as much as a search among these units needs."""
+        units, count = self.units[places], self.count[places]
+        return Sample(
+            design=self.design,
+            units=units,
+            count=count,
+            estimates=self.estimates,
+            family=self.family,
+        )
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model(Sample):

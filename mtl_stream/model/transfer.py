@@ -76,22 +76,30 @@ def donors(fit: Model, unit: Any) -> pd.Series:
     return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
 
 
-def _held_out(
-    solution: Solution, places: np.ndarray, evidence: Evidence
-) -> tuple[np.ndarray, float]:
-    """Return each unit's log density, and the squared error of other rows, in working coordinates.
+def expectations(solution: Solution, places: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return what a fit expects of m units' working theta: a mixture of K normals for each.
 
-    `places` (m,) is the position of each of their units in the fit, or -1 for a new unit.
+    These are its shares (m, K), means (m, K, q) and covariance (m, q, q). `places` (m,) is the
+    position of each unit in the fit, or -1 for a new unit.
     """
-    population, units = solution.population, solution.units
-    forms, seen = evidence.forms, places >= 0
-    components = solution.components
+    units, components, seen = solution.units, solution.components, places >= 0
     membership = dense(units.within(len(components.alpha))[:, places]).T
     membership = np.where(seen[:, None], membership, components.share)
     centre = membership @ components.alpha
     theta = np.where(seen[:, None], units.theta[places], centre)
-    borrowed = np.where(seen[:, None, None], units.borrowed[places], np.eye(forms.q))
+    borrowed = np.where(seen[:, None, None], units.borrowed[places], np.eye(solution.basis.q))
     means = theta[:, None] + (components.alpha - centre[:, None]) @ borrowed.mT
+    doubt = borrowed @ components.psi + seen[:, None, None] * solution.outlier_noise()[places]
+    return membership, means, doubt
+
+
+def _held_out(
+    solution: Solution, places: np.ndarray, evidence: Evidence
+) -> tuple[np.ndarray, float]:
+    """Return each unit's log density, and the squared error of other rows, in working terms."""
+    population, units = solution.population, solution.units
+    forms, seen = evidence.forms, places >= 0
+    membership, means, doubt = expectations(solution, places)
 
     # What the unit's own theta cannot explain is Student's, and tells more of its variance.
     q, sigma2, dof = forms.q, population.sigma2, evidence.within_dof
@@ -106,7 +114,6 @@ def _held_out(
     offsets = rows[:, :, q:] @ np.append(-population.beta, 1.0)
     errors = offsets[:, :, None] - rows[:, :, :q] @ means.mT
     variance = sigma2 * ratio[:, None, None]
-    doubt = borrowed @ components.psi + seen[:, None, None] * solution.outlier_noise()[places]
     spread = np.eye(q) + rows[:, :, :q] @ doubt @ rows[:, :, :q].mT / variance
     distance = (errors * np.linalg.solve(spread, errors) / variance).sum(axis=1)
     density += logsumexp(-distance / 2, b=membership, axis=1) - np.linalg.slogdet(spread)[1] / 2
@@ -119,6 +126,11 @@ class HeldOut(NamedTuple):
     rmse: float
     new: list[str]  # random factors with new levels, whose effects count as zero
 
+    def score(self, n_rows: int) -> pd.Series:
+        # A new level's effect ties the units' rows together, so their densities do not add up.
+        density = np.nan if self.new else self.density.sum() / n_rows
+        return pd.Series({"rmse": self.rmse, "log_density": density})
+
 
 def held_out(sample: Sample, solution: Solution, summaries: Summaries) -> HeldOut:
     basis, (moments, new) = solution.basis, net_moments(summaries, sample.design, solution.further)
@@ -128,11 +140,3 @@ def held_out(sample: Sample, solution: Solution, summaries: Summaries) -> HeldOu
     if summaries.log_weight is not None:
         density += summaries.log_weight / 2
     return HeldOut(density, np.sqrt(squares / moments.weight.sum()) / basis.y_scale, new)
-
-
-def score(fit: Model, summaries: Summaries) -> pd.Series:
-    density, rmse, new = held_out(fit, fit.solution, summaries)
-    # A new level's effect ties the units' rows together, so their densities do not add up.
-    return pd.Series(
-        {"rmse": rmse, "log_density": np.nan if new else density.sum() / summaries.n_rows}
-    )

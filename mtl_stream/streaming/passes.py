@@ -126,25 +126,32 @@ class Pass:
         self,
         function: Callable[[Iterator[Block]], Result],
         reduce: Callable[[list[Result]], Result],
+        arguments: Any = None,
     ) -> Result:
         """Return the reduction, as a tree, of `function` over each part's blocks.
 
         `reduce` runs at least once, on neighbouring results in order unless there is a cache.
         Without parts, `function` runs once on no blocks. Progress counts rows, or else parts.
+        A checkpoint tells several passes apart by their `arguments`.
         """
+        keeper = self._keeper
+        if arguments is not None and isinstance(keeper, Checkpoint):
+            keeper = keeper.of_pass(arguments)
         try:
             with self.snapshot.unchanged(), reading_errors():
-                result = self._compute(function, reduce)
+                result = self._compute(function, reduce, keeper)
         except ChangedError:
-            if self._keeper:
-                self._keeper.data_changed()
+            if keeper:
+                keeper.data_changed()
             raise
-        if self._keeper:
-            self._keeper.succeeded()
+        if keeper:
+            keeper.succeeded()
         return result
 
-    def _compute(self, function: Callable[..., Any], reduce: Callable[..., Any]) -> Any:
-        plan, progress, n_rows, keeper = self.plan, self.progress, self.source.n_rows, self._keeper
+    def _compute(
+        self, function: Callable[..., Any], reduce: Callable[..., Any], keeper: Keeper | None
+    ) -> Any:
+        plan, progress, n_rows = self.plan, self.progress, self.source.n_rows
         work = keeper.steps(plan) if keeper else self.source.parts(self.roles, plan.n_parts(n_rows))
         watch = Watch(progress, n_rows)
         graph = Graph(function, reduce, watch if plan.get in _IN_PROCESS else None, keeper)
@@ -253,7 +260,7 @@ def open_pass(
 ) -> Iterator[Pass]:
     """Yield the pass over `data`, which must have the columns in `roles`.
 
-    One that gives the `Summaries` of a request uses the cache or the checkpoint of `reading`.
+    One that is for a request, which is `summarised`, uses the cache or the checkpoint of `reading`.
     """
     source = reading.open(data)
     source.require(roles, FormulaError)

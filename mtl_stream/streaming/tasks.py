@@ -13,6 +13,7 @@ from dask.delayed import Delayed, delayed
 from mtl_stream.columns.blocks import Block, length, slices
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.sources.base import Part
+from mtl_stream.streaming import records
 from mtl_stream.streaming.shelf import Shelf
 from mtl_stream.streaming.steps import Keeper, Step, Work
 from mtl_stream.summaries.summaries import Summaries
@@ -58,6 +59,8 @@ class _Job:
         if not isinstance(work, Step):
             return self.function(self._blocks(work))
         if kept and self.shelf and work.key and (found := self.shelf.load(work.key)):
+            if "record" in found.attrs:
+                return records.from_contents(found)
             theirs = parse_formula(found.attrs["formula"])
             if set(parse_formula(self.formula).further) <= set(theirs.further):
                 return Summaries.from_contents(found)
@@ -77,7 +80,8 @@ class _Job:
         result = results[0] if len(results) == 1 else self.reduce(list(results))
         if step.read:
             step.read.check()
-        self.shelf.save(step.key, *result.contents())
+        kept = result.contents() if isinstance(result, Summaries) else records.contents(result)
+        self.shelf.save(step.key, *kept)
         return result
 
 

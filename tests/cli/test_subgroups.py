@@ -78,9 +78,6 @@ def test_stability_as_json_with_progress_on_a_terminal(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("option", "named"),
     [
-        ("--family binomial", "binomial"),
-        ("--family poisson", "Poisson"),
-        ("--families f.csv", "gaussian"),
         ("--labels l.csv", "--labels"),
         ("--holdout h.csv", "--holdout"),
         ("--lam 1", "--lam"),
