@@ -51,7 +51,7 @@ class Fit(Model):
     """Subgroups, coefficients and their uncertainty. `fit` and `fuse` return one."""
 
     coef_table, compare_subgroups = inference.coef_table, inference.compare_subgroups
-    effects = inference.effects
+    effects, feature_table = inference.effects, inference.feature_table
     unit_table, vcov, findings = inference.unit_table, inference.vcov, property(text.findings)
     donors, predict, save = transfer.donors, outputs.predict, schema.save
     summary, report, export = text.summary, page.report, export.export
@@ -195,6 +195,7 @@ def fit(
     sigma2: float | None = None,
     noise: str = "auto",
     group_on: str | Sequence[str] | None = None,
+    unit_features: Any = None,
     holdout: Any = None,
     checkpoint: PathLike | None = None,
     cache: PathLike | None = None,
@@ -346,6 +347,7 @@ def fuse(
     sigma2: float | None = None,
     noise: str = "auto",
     group_on: str | Sequence[str] | None = None,
+    unit_features: Any = None,
     holdout: Summaries | None = None,
     progress: StepProgress | None = None,
 ) -> Fit:
@@ -378,6 +380,9 @@ def fuse(
     group_on
         The heterogeneous terms that define the subgroups. The others still vary by unit, and have
         no say.
+    unit_features
+        A table of numbers and categories, indexed by unit or with the unit's columns. They help to
+        place each unit, or without subgroups to predict its coefficients. See `Fit.feature_table`.
     holdout
         Summaries of other rows. The number of components is then one that predicts them best.
     progress

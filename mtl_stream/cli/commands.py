@@ -15,7 +15,7 @@ from mtl_stream.api import judge_rows, open_supplier, summary_supplier
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
-from mtl_stream.cli.unit_files import read_locations, read_mapping
+from mtl_stream.cli.unit_files import read_features, read_locations, read_mapping
 from mtl_stream.errors import MtlError, StoreError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
@@ -44,7 +44,7 @@ _OPENING, _READING, _FUSING = (
     " ".join(field.name for field in fields(kind)) for kind in (Opening, Reading, FitOptions)
 )
 _SIZE = "n_units rows_per_unit n_subgroups seed"
-_INPUTS = "data fit holdout labels families locations checkpoint cache"
+_INPUTS = "data fit holdout labels unit_features families locations checkpoint cache"
 _TABLES = "export export_coefficients export_unit_table export_effects"
 _OUTPUTS = f"out {_TABLES} report plot"
 
@@ -96,7 +96,7 @@ def _spare_tables(args: Namespace) -> None:
     """Refuse to replace a file that a folder or a glob among the inputs takes in."""
     tables = [
         location
-        for path in _given(args, "data holdout labels families locations").values()
+        for path in _given(args, "data holdout labels unit_features families locations").values()
         if _kind(path, args) in (None, "rows")
         for location in _open(path, args).locations()
     ]
@@ -166,6 +166,8 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
     options["family"] = _family(args, units)
     if args.labels:
         options["labels"] = read_mapping(_open(args.labels, args), "subgroup", units)
+    if args.unit_features:
+        options["unit_features"] = read_features(_open(args.unit_features, args), units)
     pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
     if args.holdout and _kind(args.holdout, args) == "summaries":
         options["holdout"] = mtl.Summaries.load(_at(args.holdout, args))
@@ -302,6 +304,10 @@ def predict(args: Namespace) -> Result:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
     fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
     options = _given(args, f"level interval scale where keep threads {_OPENING}") | _writing(args)
+    if args.unit_features:
+        options["unit_features"] = read_features(
+            _open(args.unit_features, args), fitted.design.units
+        )
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
     with nullcontext() if quiet else progress("Predicting") as advance:
@@ -309,9 +315,10 @@ def predict(args: Namespace) -> Result:
             args.data, out=args.out or sys.stdout.buffer, progress=advance, **options
         )
     if counts["n_unseen"]:
-        note(
-            f"{counts['n_unseen']:,} rows are of unseen units, and get the population's prediction"
+        basis = (
+            "what their features predict" if args.unit_features else "the population's prediction"
         )
+        note(f"{counts['n_unseen']:,} rows are of unseen units, and get {basis}")
     if counts["n_missing"]:
         note(f"{counts['n_missing']:,} rows lack a value, and get no prediction")
     if not args.out:

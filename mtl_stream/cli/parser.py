@@ -130,6 +130,10 @@ def _add_errors(add: Any) -> None:
     )
 
 
+def _add_unit_features(add: Any) -> None:
+    add("--unit-features", metavar="FILE", help="the unit's columns, and what is known of each")
+
+
 def _add_locations(add: Any) -> None:
     add("--locations", metavar="FILE", help="for the map: the unit's columns, and lon, lat or x, y")
 
@@ -161,6 +165,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add = _add_fusing(parser)
     _add_family(add)
     add("--labels", metavar="FILE", help="known subgroups: the unit's columns, and subgroup")
+    _add_unit_features(add)
     add("--holdout", metavar="DATA", help="choose the number of subgroups on these other rows")
     add("--stability", action="store_true", help="tell how often refits find the same subgroups")
     add = _add_output(parser, "the Zarr store to save the fit in, for predict and report")
@@ -202,6 +207,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help=_DATA)
     add("--level", choices=["unit", "subgroup", "population"], help="default: unit")
     add("--interval", type=float, metavar="P", help="add lower and upper limits, as in 0.95")
+    _add_unit_features(add)
     add("--scale", choices=["response", "link"], help="default: response")
     add("--where", metavar="FILTER", help="predict only these rows, as in 'year > 2016'")
     add("--threads", type=int, metavar="N", help="default: one for each core")

@@ -76,6 +76,7 @@ def of_fit(
         "variances": {name: each.to_dict() for name, each in fit.variances.items()},
         "subgroup_psi": [fit.subgroup_psi.loc[s].to_dict() for s in fit.subgroups],
         "clustered": clustered,
+        "features": fit.feature_table() if fit.coding else None,
         "time": fit.time,
         "drift": fit.drift if fit.time else None,
         "clustered_by": fit.clustered,

@@ -1,4 +1,4 @@
-"""Tables with a row for each unit: known subgroups, families and locations."""
+"""Tables with a row for each unit: known subgroups, families, features and locations."""
 
 from collections.abc import Sequence
 
@@ -59,6 +59,11 @@ def read_mapping(source: Source, column: str, units: Sequence[str]) -> pd.Series
     values = values.map(lambda value: plain(value) if isinstance(value, str) else value)
     _refuse_variants(values, source.shown)
     return values
+
+
+def read_features(source: Source, units: Sequence[str]) -> pd.DataFrame:
+    """Return every other column, by unit."""
+    return _read(source, units, [n for n in source.table_names() if n not in units], spelt=False)
 
 
 def read_locations(source: Source, units: Sequence[str]) -> pd.DataFrame:

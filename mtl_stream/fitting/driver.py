@@ -22,6 +22,7 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.refined import refine
 from mtl_stream.model.record import Model
+from mtl_stream.model.unit_features import Coding, by_ids, rows_of
 
 _MOST_SEARCHES = 4  # where further effects and the subgroups each depend on the other
 
@@ -36,10 +37,12 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         what = f"method='paper' keeps every pair of the {len(units):,} units, which"
         require_memory(pair_bytes(len(units), q), what, "Use method='refined', which does not.")
 
-    grouping = options.grouping(design)
+    grouping, table = options.grouping(design), options.unit_features
+    table = None if table is None else by_ids(table, design.units, "unit_features")
     with counting(options.search_progress) as advance:
         evidence, known = supplier.prepare_estimable(options)
         units = supplier.sample.units
+        coding, features, notes = _coded(table, units)
         advance()
         if searches:
             prepared: tuple[Evidence, Known] | None = evidence, known
@@ -61,7 +64,7 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         scores = np.array([found.criterion[size] for size in sizes])
         chosen = int(scores.argmin())
         most = 0 if options.fixes_the_number else options.max_subgroups or len(units)
-        purpose = Purpose(most, options.fixes_the_number, options.min_subgroup_size)
+        purpose = Purpose(most, options.fixes_the_number, options.min_subgroup_size, features)
         if options.holdout is not None:
             solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
             deviances = np.array(
@@ -82,9 +85,21 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         fusion_path=found.path,
         candidates=np.array(sizes),
         criterion=scores - scores[chosen],
-        cautions=supplier.cautions(solution),
+        coding=coding,
+        cautions=[*supplier.cautions(solution), *notes],
         stages=supplier.stages.records,
     )
+
+
+def _coded(
+    table: pd.DataFrame | None, units: pd.Index
+) -> tuple[Coding | None, np.ndarray | None, list[str]]:
+    """Return the coding of the units' features, their matrix, and findings about their ids."""
+    if table is None:
+        return None, None, []
+    rows, notes = rows_of(table, units, "unit_features")
+    coding = Coding.of(rows)
+    return coding, coding.matrix(rows), notes
 
 
 def _find_candidates(

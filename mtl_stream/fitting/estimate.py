@@ -16,6 +16,7 @@ from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
 from mtl_stream.mixed.sandwich import Beyond, Errors, Sandwich
+from mtl_stream.mixture.covariates import fit_theta
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.uncertainty import label_covariance
 from mtl_stream.model.solution import Components, Population, Solution, Units
@@ -135,6 +136,11 @@ def estimate(
         components = _fit_components(inliers, known, members, population)
         factor = square_root(components.psi / population.sigma2)
         effects = unit_effects(forms, members.within, components.alpha, gls.beta, factor)
+    regression = members.regression
+    if members.features is not None and regression is None:
+        regression = fit_theta(members.features, inliers, plain)
+        shift = regression.shift(members.features, forms, plain)
+        effects = replace(effects, theta=effects.theta + shift)
     units = Units.of(forms, gls.beta, effects, membership, members.within, noise)
     solution = Solution(
         basis=evidence.basis,
@@ -151,6 +157,7 @@ def estimate(
         converged=fitted.converged,
         # In other families (which use no REML) a free unit with one outcome would run off.
         seeks_outliers=members.seeks_outliers and known.restricted,
+        regression=regression,
     )
     return Estimate(solution, partial(finish, spread))
 

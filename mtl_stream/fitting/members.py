@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from mtl_stream.mixed.forms import Forms
-from mtl_stream.mixed.gls import Membership, indicator, solve_gls
+from mtl_stream.mixed.gls import Membership, dense, indicator, solve_gls
+from mtl_stream.mixture.covariates import Regression, fit_membership
 from mtl_stream.mixture.joining import Partition, find_subgroups
 from mtl_stream.mixture.likelihood import Mixture, Posterior, posterior
 from mtl_stream.mixture.tiers import cut_tiers, tier_mixture
@@ -23,6 +24,7 @@ class Purpose(NamedTuple):
     most: int = 0  # they are joined into the subgroups that valleys part, at most this many
     asked: bool = False  # the user asked for as many subgroups, so none may be empty
     least: int = 1  # nor hold fewer units than this
+    features: np.ndarray | None = None  # (1 + F, M) of the units, which predict their membership
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Members:
     mixture: Mixture | None = None  # with its components in the order of `within`
     found: Posterior | None = None  # None where the labels are certain
     seeks_outliers: bool = False
+    features: np.ndarray | None = None  # as in `Purpose`
+    regression: Regression | None = None  # of the membership on them
 
     @property
     def is_joined(self) -> bool:
@@ -63,6 +67,26 @@ class Members:
         cls, forms: Forms, grouping: Grouping, purpose: Purpose, found: Posterior | None = None
     ) -> "Members":
         """`found` is the mixture's posterior, where more than the forms is known of it."""
+        members = cls._from_rows(forms, grouping, purpose, found)
+        if (features := purpose.features) is None or members.membership.shape[0] == 1:
+            return replace(members, features=features)
+        regression, change, gain = fit_membership(features, dense(members.membership))
+        if members.found and members.mixture:
+            within, deviance = members.within * change[members.subgroup], members.found.deviance
+            found = replace(members.found, membership=within, deviance=deviance - 2 * gain)
+            partition = Partition(members.subgroup, members.outliers, members.boundaries)
+            informed = _arranged(members.mixture, found, partition, drop=False)
+            if (np.bincount(informed.labels, minlength=len(change)) > 0).all():
+                # The subgroups may now differ in their order of size.
+                order = _by_size((members.membership * change).argmax(axis=0), len(change))
+                regression = regression.reordered(order)
+                members = replace(informed, seeks_outliers=members.seeks_outliers)
+        return replace(members, features=features, regression=regression)
+
+    @classmethod
+    def _from_rows(
+        cls, forms: Forms, grouping: Grouping, purpose: Purpose, found: Posterior | None
+    ) -> "Members":
         if not isinstance(grouping, Mixture):
             return cls.certain(grouping)
         shape = grouping

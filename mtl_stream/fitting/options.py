@@ -38,6 +38,7 @@ class FitOptions:
     sigma2: float | None = None
     noise: str = "auto"
     group_on: str | Sequence[str] | None = None
+    unit_features: Any = None
     holdout: Any = None  # summaries, or rows for a family that has none
     search_progress: StepProgress | None = None
 

@@ -239,6 +239,10 @@ class Solver:
             evidence = gather_evidence(integral.moments(self._frame.like), solution.basis)
         effects = posterior_effects(integral, evidence.forms, solution, members.within)
         units, free, theta = solution.units, members.outliers, effects.theta
+        if members.features is not None and not members.regression and solution.regression:
+            theta += solution.regression.shift(
+                members.features, evidence.forms, solution.population.as_mixture()
+            )
         if free.any():
             wide = solution.basis.psi(_FREE * np.linalg.pinv(solution.population.precision))
             at = replace(subgroups.estimates, root=square_root(wide))

@@ -1,7 +1,7 @@
 """Standard errors, intervals and tests."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -161,6 +161,37 @@ def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
     known = [unit, *(key_name(part.key) for part, _, _ in fit.further)]
     known += [fit.time] if fit.time else []
     raise ModelError(f"The fit has no factor {factor!r}. {suggest(str(factor), known)}")
+
+
+@checked
+def feature_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
+    """Return what each of `unit_features` tells of a unit, with errors and intervals.
+
+    With subgroups, a row is the change in the log odds of one against subgroup 0. Without, it is
+    the change in the coefficient of a heterogeneous term.
+
+    >>> sizes = rows.groupby("unit")[["x1"]].mean()
+    >>> mtl.fit(rows, formula, unit_features=sizes).feature_table().feature.tolist()
+    ['Intercept', 'x1']
+    """
+    if (regression := fit.solution.regression) is None or fit.coding is None:
+        raise ModelError("The fit has no features of units. Give unit_features= to fit or fuse.")
+    q, names = fit.solution.basis.q, [INTERCEPT, *(each.name for each in fit.coding.columns)]
+    if fit.n_subgroups > 1:
+        of: dict[str, Any] = {"subgroup": np.arange(1, fit.n_subgroups)}
+        change, first = np.eye(fit.n_subgroups - 1), 0
+    else:  # the intercepts are alpha's
+        of = {"term": fit.design.heterogeneous}
+        change, first = fit.solution.basis.jacobian[:q, :q], q
+    whole = np.kron(fit.coding.to_user, change)
+    variance = np.einsum("ij,jk,ik->i", whole, regression.covariance, whole, optimize=True)
+    df = np.full(len(whole), max(fit.n_units - len(names), 1))
+    columns = {
+        "feature": np.repeat(names, len(change)),
+        **{name: np.tile(values, len(names)) for name, values in of.items()},
+        **_t_columns(whole @ regression.free.ravel(), variance, df, level),
+    }
+    return pd.DataFrame(columns).iloc[first:].reset_index(drop=True)
 
 
 @checked

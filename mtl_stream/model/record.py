@@ -17,6 +17,7 @@ from mtl_stream.mixed.gls import dense
 from mtl_stream.model.departures import Departures
 from mtl_stream.model.further import LevelEffects, level_names
 from mtl_stream.model.solution import Solution
+from mtl_stream.model.unit_features import Coding
 from mtl_stream.options import pick
 from mtl_stream.summaries.census import Census
 from mtl_stream.summaries.summaries import Summaries
@@ -64,6 +65,7 @@ class Model(Sample):
     fusion_path: FusionPath
     candidates: np.ndarray  # the numbers of components that were compared
     criterion: np.ndarray  # of each, 0 at the chosen one
+    coding: Coding | None = None  # of the units' features, if the fit has any
     cautions: Sequence[str]  # findings that needed the summaries
     stages: Mapping[str, Mapping[str, float]]
 

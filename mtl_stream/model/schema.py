@@ -17,11 +17,13 @@ from mtl_stream.io.location import Location, PathLike, StorageOptions, locate
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
+from mtl_stream.mixture.covariates import Regression
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.view import EVERYTHING
 from mtl_stream.model.further import LevelEffects
 from mtl_stream.model.record import Model
 from mtl_stream.model.solution import Components, Population, Solution, Units
+from mtl_stream.model.unit_features import Coding
 from mtl_stream.options import checked
 from mtl_stream.summaries.census import decode_census
 
@@ -122,6 +124,12 @@ _DRIFT = {  # of a fit with a time
     "shared_season": "solution.drift.shared.season season_fact",
     "shared_shock": "solution.drift.shared.shock",
 }
+_REGRESSION = {  # of a fit with features of units
+    "features_shrunk": "solution.regression.shrunk feature feature_target",
+    "features_free": "solution.regression.free feature feature_target",
+    "features_covariance": "solution.regression.covariance feature_entry feature_entry2",
+    "features_left": "solution.regression.left left_z left_z2",
+}
 # The arrays of each further part n, which are stored as `further{n}_values` and so on.
 _FURTHER = {
     "values": "term level",
@@ -133,6 +141,7 @@ _FURTHER = {
 _RECORDS = {  # inner ones first
     **{"solution.drift.law": Law, "solution.drift.ends": Ends, "solution.drift.knots": Knots},
     **{"solution.drift.shared": Shared, "solution.drift": Drift},
+    "solution.regression": Regression,
     "solution.basis": Basis,
     **{f"solution.population.{name}": Errors for name in ("errors", "model", "clustered")},
     "solution.population.noise": Noise,
@@ -162,7 +171,8 @@ def save(
         "constants": constants_to_json(fit.design.constants),
     }
     arrays, attrs = {}, {"design": design | {"levels": levels_to_json(fit.design.levels)}}
-    schema = _SCHEMA | (_DRIFT if fit.time else {})
+    attrs |= {"coding": fit.coding.to_json()} if fit.coding else {}
+    schema = _SCHEMA | (_DRIFT if fit.time else {}) | (_REGRESSION if fit.coding else {})
     for name, (field, *dims) in zip(schema, map(str.split, schema.values()), strict=True):
         if isinstance(value := attrgetter(field)(fit), np.ndarray):
             arrays[name] = dims, value
@@ -224,7 +234,9 @@ def load(store: Location) -> Model:
     if "population_df" in stored:
         stored |= _added_since_version_1(stored)
     schema = _SCHEMA | (_DRIFT if stored["fit_time"] else {})
+    schema |= _REGRESSION if "coding" in stored else {}
     fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in schema.items()}
+    fields["coding"] = Coding.from_json(stored["coding"]) if "coding" in stored else None
     given = dataset.attrs["design"]
     design = Design(
         given["formula"],

@@ -13,6 +13,7 @@ from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Gls, Membership, indicator
 from mtl_stream.mixed.noise import Noise, UnitNoise
 from mtl_stream.mixed.sandwich import Errors
+from mtl_stream.mixture.covariates import Regression
 from mtl_stream.mixture.joining import find_outliers
 from mtl_stream.mixture.likelihood import Mixture, posterior
 from mtl_stream.model.further import LevelEffects
@@ -185,6 +186,7 @@ class Solution:
     seeks_outliers: bool  # among new units too
     further: tuple[LevelEffects, ...] = ()  # for each of the formula's further parts
     drift: Drift | None = None  # where the rows have a time
+    regression: Regression | None = None  # on the units' features
 
     def with_errors(self, **errors: Any) -> "Solution":
         """Return the solution with other errors in its population."""
@@ -225,6 +227,18 @@ class Solution:
             self.population.sigma2 * units.noise,
         )
         return Belief(*map(np.ascontiguousarray, arrays))
+
+    def from_features(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return theta (m, q) and its covariance, of units known only by `features` (1 + F, m)."""
+        regression, components, alpha = self.regression, self.components, self.population.alpha
+        assert regression is not None
+        if len(alpha) > 1:
+            chances, whole = regression.chances(features), np.eye(self.basis.q)[None]
+            return chances.T @ alpha, components.theta_covariance(
+                components.shares_given(chances), whole
+            )
+        covariance = regression.left + self.population.alpha_covariance()
+        return alpha + features.T @ regression.shrunk, covariance.repeat(features.shape[1], axis=0)
 
     def unidentified(self) -> np.ndarray:
         """Return (S, q) whether a subgroup's rows leave one of its coefficients undetermined."""

@@ -36,6 +36,7 @@ def predict(
     level: str = "unit",
     interval: float | None = None,
     scale: str = "response",
+    unit_features: Any = None,
     out: PathLike | IO[bytes] | None = None,
     keep: Sequence[str] = (),
     where: str | None = None,
@@ -56,12 +57,14 @@ def predict(
     ----------
     level
         "unit" uses the unit's own coefficients, "subgroup" its subgroup's, and "population" the
-        mean over subgroups. A unit that the fit has not seen always gets the population's.
+        mean over subgroups. A unit that the fit has not seen gets the population's.
     interval
         A probability such as 0.95. The result is then a table: `prediction`, `lower`, `upper`.
         For a Gaussian fit the interval is for a new response, and otherwise for its mean.
     scale
         "response", or "link" for the linear predictor.
+    unit_features
+        A table like the fit's. An unseen unit that it lists gets what its features predict.
     out
         Stream to a .csv, .csv.gz, .parquet or .zarr path, or as CSV to a binary file, in bounded
         memory. The result is then the counts `n_rows`, `n_missing` and `n_unseen`.
@@ -74,7 +77,7 @@ def predict(
     ['prediction', 'lower', 'upper']
     """
     reading = pick(Reading, locals())
-    predictor = Predictor(fit, level, interval, scale)
+    predictor = Predictor(fit, level, interval, scale, unit_features)
     source = reading.open(data)
     roles = predictor.roles(source.names)
     source.require(columns := list(roles), FormulaError)

@@ -9,6 +9,8 @@ import pandas as pd
 
 from mtl_stream.accelerate import kernel
 from mtl_stream.columns.blocks import Block, Role
+from mtl_stream.columns.matching import find_units
+from mtl_stream.columns.uniting import unite
 from mtl_stream.drift.states import Belief
 from mtl_stream.errors import DataError, ModelError
 from mtl_stream.families import FAMILIES
@@ -18,6 +20,7 @@ from mtl_stream.formula.features import Factors
 from mtl_stream.formula.syntax import Node
 from mtl_stream.model.inference import check_level, t_quantiles
 from mtl_stream.model.record import Model
+from mtl_stream.model.unit_features import by_ids
 from mtl_stream.options import check_choice
 from mtl_stream.predict.drift import DriftTerm
 from mtl_stream.predict.further import Finder, LevelTerm
@@ -70,10 +73,29 @@ def _add_forms(
             out[row] += 2 * value
 
 
-def _coefficients(fit: Model, level: str, spread: bool) -> tuple[np.ndarray, np.ndarray | None]:
+def _described(fit: Model, table: Any, level: str) -> tuple[pd.Index, np.ndarray | None]:
+    """Return the fit's units and then the others in `table`, with the features of those."""
+    if table is None:
+        return fit.units, None
+    if fit.coding is None or level == "population":
+        raise ModelError(
+            "unit_features needs a fit that was given some, and a level other than 'population'."
+        )
+    table = by_ids(table, fit.design.units, "unit_features")
+    features = fit.coding.matrix(new := table[find_units(fit.units, table.index) < 0])
+    if not len(new):
+        return fit.units, None
+    units, places = unite([fit.units, new.index])
+    return units[np.concatenate(places)], features
+
+
+def _coefficients(
+    fit: Model, level: str, features: np.ndarray | None, spread: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Return working theta (m, q), and with `spread` its covariance (m, q, q).
 
-    The last is an unseen unit's. The fit's units come before it, except at the population level.
+    The last is an unseen unit's. Before it come the fit's units, except at the population level,
+    and those that have only `features`.
     """
     population, units = fit.solution.population, fit.solution.units
     components, groups, whole = fit.solution.components, [], np.eye(fit.solution.basis.q)[None]
@@ -84,12 +106,17 @@ def _coefficients(fit: Model, level: str, spread: bool) -> tuple[np.ndarray, np.
         groups.append((membership.T @ population.alpha, components.shares_given(membership), whole))
     groups.append((population.share[None] @ population.alpha, components.share[:, None], whole))
     theta = np.concatenate([group[0] for group in groups])
-    if not spread:
-        return theta, None
-    covariance = np.concatenate([components.theta_covariance(*group[1:]) for group in groups])
-    if level == "unit":
-        covariance[:-1] += fit.solution.outlier_noise()
-    return theta, covariance
+    covariance = None
+    if spread:
+        covariance = np.concatenate([components.theta_covariance(*group[1:]) for group in groups])
+        if level == "unit":
+            covariance[:-1] += fit.solution.outlier_noise()
+    if features is None:
+        return theta, covariance
+    means, spreads = fit.solution.from_features(features)
+    if covariance is not None:
+        covariance = np.insert(covariance, -1, spreads, 0)
+    return np.insert(theta, -1, means, 0), covariance
 
 
 def _noise(fit: Model, level: str, interval: float) -> np.ndarray:
@@ -107,7 +134,9 @@ def _noise(fit: Model, level: str, interval: float) -> np.ndarray:
 class Predictor:
     """What prediction needs of a fit. Threads may share one, and it can travel to a worker."""
 
-    def __init__(self, fit: Model, level: str, interval: float | None, scale: str) -> None:
+    def __init__(
+        self, fit: Model, level: str, interval: float | None, scale: str, unit_features: Any = None
+    ) -> None:
         if isinstance(level, float):
             raise ModelError(f"There is no level {level}. For an interval, give interval={level}.")
         check_choice("level", level, _LEVELS)
@@ -123,7 +152,8 @@ class Predictor:
         if self._family == "mixed":
             self._unit_family = pd.Index(list(FAMILIES)).get_indexer(fit.unit_family)
         by_unit = level != "population" or self._family == "mixed"
-        self._find = Finder(fit.units) if by_unit else None
+        units, features = _described(fit, unit_features, level)
+        self._find, self._n_known = Finder(units) if by_unit else None, fit.n_units
         self._further = [
             LevelTerm(*each, by_level=level != "population" or not each[0].random)
             for each in fit.further
@@ -135,10 +165,14 @@ class Predictor:
             )
         self._noise = None
         if interval and fit.family == "gaussian" and not fit.estimates:
-            self._noise = _noise(fit, level, interval)
+            self._noise = np.pad(
+                _noise(fit, level, interval), (0, len(units) - fit.n_units), "edge"
+            )
         self._weights = None if self._noise is None else design.weights
 
-        theta, spread = _coefficients(fit, level, bool(interval) or self._family != "gaussian")
+        theta, spread = _coefficients(
+            fit, level, features, bool(interval) or self._family != "gaussian"
+        )
         by_term = np.array(fit.departures.theta(theta).T, order="C")
         self._coefficients = [*by_term, *fit.departures.beta[:, None]]
         self._features = design.features[: basis.q] + fit.departures.features
@@ -159,7 +193,7 @@ class Predictor:
             self._spread = shared, np.ascontiguousarray(z @ spread @ z.T)
             if interval and level != "population" and population.blind.any():
                 blind = np.zeros_like(spread, order="C")
-                blind[:-1] = (z @ population.blind @ z.T)[fit.labels] * basis.y_scale**2
+                blind[: fit.n_units] = (z @ population.blind @ z.T)[fit.labels] * basis.y_scale**2
                 self._blind = np.empty((0, 0)), blind
 
     def roles(self, offered: Sequence[str]) -> dict[str, Role]:
@@ -193,7 +227,7 @@ class Predictor:
             found = np.maximum(found, 0)
         if found is not None and len(self._coefficients[0]) > 1:
             places = found
-            unseen = found == len(self._coefficients[0]) - 1
+            unseen = found >= self._n_known
         else:
             places = np.zeros(len(eta), np.int32)
 
@@ -252,7 +286,7 @@ class Predictor:
         if self._unit_family is None:
             return self._through_link(FAMILIES[self._family], eta, variance)
         assert found is not None
-        if (found == len(self._unit_family)).any():
+        if (found >= len(self._unit_family)).any():
             raise DataError(
                 "The data hold a unit that the fit has not seen, so its family is not known. "
                 "Leave it out, or predict on the link scale."

@@ -10,7 +10,7 @@ from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.terms import key_name
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.io.tables import beside_ids, write_table
-from mtl_stream.model.inference import coef_table, effects, unit_table
+from mtl_stream.model.inference import coef_table, effects, feature_table, unit_table
 from mtl_stream.model.record import Model
 from mtl_stream.options import check_choice, checked
 from mtl_stream.summaries.cells import labels_of
@@ -23,6 +23,7 @@ _TABLES = (
     "boundaries",
     "subgroup_psi",
     "effects",
+    "features",
 )
 
 
@@ -69,7 +70,8 @@ def export(
 
     `table` is "units" (each unit's subgroup and coefficients), "coefficients" (`coef_table`, to
     which `clustered` goes), "unit_table", "membership" (each unit's probability of each
-    subgroup), "boundaries", "subgroup_psi" or "effects" (of further factors and the time).
+    subgroup), "boundaries", "subgroup_psi", "effects" (of further factors and the time) or
+    "features" (`feature_table`).
 
     >>> fit.export("units.csv")
     """
@@ -82,6 +84,8 @@ def export(
         frame = coef_table(fit, clustered=clustered)
     elif table == "effects":
         frame = effects_table(fit)
+    elif table == "features":
+        frame = feature_table(fit)
     elif table == "boundaries":
         frame = fit.boundaries
     elif table == "subgroup_psi":

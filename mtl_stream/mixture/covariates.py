@@ -1,0 +1,185 @@
+"""What features of whole units tell of their subgroup, or where there is one, of their theta.
+
+Both are regressions on standardised features f. Each is fitted twice: freely, for its table, and
+under the normal prior that the data find likeliest, for predictions, where useless ones fade.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy.special import logsumexp
+
+from mtl_stream.mixed.basis import square_root
+from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixture.likelihood import Mixture
+
+# The prior precision of a free coefficient: a deviation of 10 keeps one finite where a feature
+# tells the subgroup perfectly, or repeats another.
+_WEAK = 0.01
+_NONE = 1e8  # a prior precision that leaves nothing of a coefficient
+_MOST_STEPS, _CLOSE = 100, 1e-8  # of Newton's method; the gain in log-likelihood at which it ends
+_SAMPLE = 20_000  # units from which the prior is chosen
+
+# The log-likelihood at some coefficients (1 + F, n), its gradient, and its information.
+Objective: TypeAlias = Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """Arrays (1 + F, n), with the intercept first: n is S - 1 log odds against subgroup 0, or q."""
+
+    shrunk: np.ndarray
+    free: np.ndarray
+    covariance: np.ndarray  # of `free`, flattened
+    left: np.ndarray  # (q, q) the Psi that `shrunk` leaves; empty for log odds
+
+    def chances(self, features: np.ndarray) -> np.ndarray:
+        """Return (S, m) the probabilities of units with these `features` (1 + F, m)."""
+        return np.exp(_log_chances(self.shrunk, features))
+
+    def shift(self, features: np.ndarray, forms: Forms, one: Mixture) -> np.ndarray:
+        """Return (M, q) how far units' BLUPs move, when their features give their means."""
+
+        def blup(means: np.ndarray, factor: np.ndarray) -> np.ndarray:
+            return (means + factor @ factor.T @ forms.weigh(factor).scores(means, one.beta)).T
+
+        means, factor = one.alpha.T + self.shrunk.T @ features, square_root(self.left / one.sigma2)
+        return blup(means, factor) - blup(one.alpha.T, one.factor)
+
+    def reordered(self, order: np.ndarray) -> "Regression":
+        """Return the log odds for the subgroups in this `order` (S,)."""
+        odds = np.eye(len(order))[1:, order]
+        change = odds[:, 1:] - odds[:, :1]
+        whole = np.kron(np.eye(len(self.free)), change)
+        covariance = whole.T @ self.covariance @ whole
+        return Regression(self.shrunk @ change, self.free @ change, covariance, self.left)
+
+
+class _Mode(NamedTuple):
+    at: np.ndarray
+    covariance: np.ndarray
+
+
+def _mode(objective: Objective, start: np.ndarray, precision: np.ndarray) -> _Mode:
+    """Climb the posterior, where each coefficient has a prior `precision` (1 + F, n)."""
+
+    def posterior(at: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        value, gradient, information = objective(at)
+        value -= np.sum(precision * at**2) / 2
+        return value, (gradient - precision * at).ravel(), information + np.diag(precision.ravel())
+
+    at, (value, gradient, information) = start, posterior(start)
+    for _ in range(_MOST_STEPS):
+        # Where units are unsure, the likelihood can bend the wrong way far from its maximum.
+        scale = np.sqrt(np.abs(np.diag(information)))
+        values, vectors = np.linalg.eigh(information / np.outer(scale, scale))
+        root = vectors / scale[:, None] / np.sqrt(np.maximum(np.abs(values), 1e-12))
+        step = root @ (gradient @ root)
+        if (gain := step @ gradient / 2) < _CLOSE:
+            break
+        while (trial := posterior(at + step.reshape(at.shape)))[0] < value and gain > _CLOSE:
+            step, gain = step / 2, gain / 2
+        at, (value, gradient, information) = at + step.reshape(at.shape), trial
+    return _Mode(at, root @ root.T)
+
+
+def _fit(
+    objective: Objective, sampled: Objective, shape: tuple[int, int], *, apart: bool
+) -> tuple[_Mode, _Mode]:
+    """Return the shrunk fit and the free one. With `apart`, each column has a prior of its own."""
+    weak = np.full(shape, _WEAK)
+    mode, precision = _mode(sampled, np.zeros(shape), weak), weak.copy()
+    free, axis = _mode(objective, mode.at, weak), 0 if apart else None
+    for _ in range(_MOST_STEPS):  # MacKay's update
+        told = 1 - precision * np.diag(mode.covariance).reshape(shape)
+        wanted = told[1:].sum(axis) / np.maximum((mode.at[1:] ** 2).sum(axis), 1e-300)
+        last, precision[1:] = precision[1].copy(), np.clip(wanted, _WEAK, _NONE)
+        mode = _mode(sampled, mode.at, precision)
+        if np.abs(np.log(precision[1] / last)).max() < 0.05:
+            break
+    return _mode(objective, mode.at, precision), free
+
+
+def _log_chances(coefficients: np.ndarray, features: np.ndarray) -> np.ndarray:
+    odds = np.vstack([np.zeros(features.shape[1]), coefficients.T @ features])
+    return odds - logsumexp(odds, axis=0)
+
+
+def _weighted_products(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the sum over units of the Kronecker product of f f' and `weights` (n, n, M)."""
+    n = len(weights)
+    blocks = np.empty((len(features), n, len(features), n))
+    for a, b in zip(*np.triu_indices(n), strict=True):
+        blocks[:, a, :, b] = blocks[:, b, :, a] = features * weights[a, b] @ features.T
+    return blocks.reshape(len(features) * n, -1)
+
+
+def fit_membership(
+    features: np.ndarray, membership: np.ndarray
+) -> tuple[Regression, np.ndarray, float]:
+    """Return the regression, (S, M) what it multiplies each probability by, and its gain in loglik.
+
+    A unit's likelihood in each subgroup is its `membership` (S, M) over that subgroup's share.
+    """
+    likelihood = np.log(membership + 1e-300) - np.log(membership.mean(axis=1))[:, None]
+
+    def objective(units: slice) -> Objective:
+        own, given = features[:, units], likelihood[:, units]
+
+        def at(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+            joint = (prior := _log_chances(coefficients, own)) + given
+            total = logsumexp(joint, axis=0)
+            before, after = np.exp(prior[1:]), np.exp(joint[1:] - total)
+            weights = after[:, None] * after - before[:, None] * before
+            weights[np.diag_indices(len(before))] += before - after
+            return total.sum(), own @ (after - before).T, _weighted_products(own, weights)
+
+        return at
+
+    step, shape = 1 + features.shape[1] // _SAMPLE, (len(features), len(membership) - 1)
+    shrunk, free = _fit(
+        objective(slice(None)), objective(slice(None, None, step)), shape, apart=False
+    )
+    prior = _log_chances(shrunk.at, features)
+    total = logsumexp(prior + likelihood, axis=0)
+    change = np.exp(prior - total) / membership.mean(axis=1)[:, None]
+    return (
+        Regression(shrunk.at, free.at, free.covariance, np.empty((0, 0))),
+        change,
+        float(total.sum()),
+    )
+
+
+def _quadratic(
+    slope: np.ndarray, information: np.ndarray, at: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    pull = (information @ at.ravel()).reshape(at.shape)
+    return float(np.sum(at * (slope - pull / 2))), slope - pull, information
+
+
+def fit_theta(features: np.ndarray, forms: Forms, one: Mixture) -> Regression:
+    """Regress the units' theta about `one` subgroup's, by least squares on their forms."""
+    sigma2, psi = one.sigma2, one.sigma2 * one.factor @ one.factor.T
+    left, shape = psi, (len(features), forms.q)
+    for _ in range(2):  # with the weights of Psi, and then with those of what is left of it
+        weighted = forms.weigh(square_root(left / sigma2))
+        scores, precision = (
+            weighted.scores(one.alpha.T, one.beta) / sigma2,
+            weighted.precision / sigma2,
+        )
+        slope, information = features @ scores.T, _weighted_products(features, precision)
+
+        objective = partial(_quadratic, slope, information)
+        shrunk, free = _fit(objective, objective, shape, apart=True)
+        means = shrunk.at.T @ features
+        root = square_root(psi - np.cov(means, bias=True).reshape(psi.shape))
+        left = root @ root.T
+    rest = scores - np.einsum("abm,bm->am", precision, free.at.T @ features)
+    middle = _weighted_products(features, rest[:, None] * rest)
+    growth = forms.n_units / max(forms.n_units - len(features), 1)
+    # The prior's part keeps an error for what the features cannot tell apart.
+    covariance = free.covariance @ (growth * middle + _WEAK * np.eye(len(middle))) @ free.covariance
+    return Regression(shrunk.at, free.at, covariance, left)
