@@ -493,7 +493,7 @@ def judge_rows(data: Any, formula: str, family: Any, reading: Reading) -> Hetero
     source = reading.open(data)
     formula = plainest(parse_formula(without_dot(formula, source.names, reading.weights)))
     with _open_glm(source, formula, family, reading) as glm:
-        fit_model(glm, FitOptions(n_subgroups=1))
+        fit_model(glm, FitOptions(max_subgroups=1))
         return Heterogeneity(*glm.judge_terms())
 
 

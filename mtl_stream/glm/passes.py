@@ -57,10 +57,12 @@ class RowModel:
     design: Design | None = None  # known after the first pass
     further: Sequence[LevelTerm] = ()  # effects that are taken as known
     shifts: Sequence[np.ndarray] = ()  # their errors, as in `Frame`
+    scale: tuple[pd.Index, np.ndarray] | None = None  # of survey weights, as the reader has it
 
     def reader(self) -> ResponseReader:
         reader = ResponseReader(self.request, self.design.levels if self.design else None)
         reader.outcomes, reader.binomial = self.outcomes, bool((self.family == BINOMIAL).all())
+        reader.scale = self.scale
         return reader
 
     def places(self, finder: UnitFinder | None, rows: Rows) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Read the response of a block, and check it against each row's family."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import betaln, gammaln
 
 from mtl_stream.columns.blocks import Block, Coded
+from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError
 from mtl_stream.families import BINOMIAL, COUNTS, GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
@@ -29,6 +30,16 @@ class ResponseReader(RowReader):
 
     outcomes: Sequence[str] = ()
     binomial = False  # every unit is
+    scale: tuple[pd.Index, np.ndarray] | None = None  # units, and a factor for each one's weights
+
+    def usable(self, blocks: Iterable[Block]) -> Iterator[Rows]:
+        if self.scale is None:
+            return super().usable(blocks)
+        finder, factors = UnitFinder(self.scale[0]), self.scale[1]
+        return (
+            replace(rows, weights=rows.weights * factors[finder(rows.ids)])
+            for rows in super().usable(blocks)
+        )
 
     def response(self, block: Block) -> np.ndarray:
         node, outcomes = self.outcome, self.outcomes

@@ -26,6 +26,7 @@ from mtl_stream.glm.judging import judge
 from mtl_stream.glm.passes import First, Passes, RowModel
 from mtl_stream.glm.placing import hold_others, place_units
 from mtl_stream.glm.solver import Solver
+from mtl_stream.glm.survey import covering, survey_scale
 from mtl_stream.glm.varying import judge_terms
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
@@ -68,6 +69,7 @@ class GlmSupplier(Supplier):
     holdout: Callable[[Sample], "GlmSupplier"]  # makes the first pass over the held-out rows
     _others: "GlmSupplier | None" = None
     _climber: Climber | None = None  # of rows that are judged
+    _scaled: Solution | None = None  # on scaled weights, where the fit takes them as they are
 
     def __init__(
         self, rows: Pass, request: Request, family: Any, like: Sample | None = None
@@ -80,6 +82,17 @@ class GlmSupplier(Supplier):
         self._passes, self._like = Passes(rows, self._start, self.stages), like
         self._family = family if units is None else "mixed"
         super().__init__(self.reread(()), self.stages)
+        model = self._passes.model
+        binary = BINOMIAL in model.family and not (self._first.proportions or parsed.failures)
+        if request.weights and binary and (like is None or like.survey):
+            self._rescale(survey_scale(self._passes, surely=like is not None))
+
+    def _rescale(self, factors: np.ndarray | None) -> None:
+        """Multiply each unit's weights by its factor from now on."""
+        if factors is not None or self._start.scale:
+            scale = None if factors is None else (self.sample.units, factors)
+            self._start = replace(self._start, scale=scale)
+            self.reread(self._passes.model.request.fences)
 
     def reread(self, fences: Fences) -> Sample:
         passes, like, codes, units = self._passes, self._like, self._start.family, self._start.units
@@ -106,6 +119,7 @@ class GlmSupplier(Supplier):
             family=self._family,
             unit_family=_NAMES[codes] if units is not None or like else None,
             outcomes=passes.model.outcomes,
+            survey=passes.model.scale is not None,
         )
         return self.sample
 
@@ -143,6 +157,15 @@ class GlmSupplier(Supplier):
         if options.inspects and self.has_rows:
             self._drop_wild_rows()
 
+    def prepare_estimable(self, options: FitOptions) -> tuple[Evidence, Known]:
+        prepared = super().prepare_estimable(options)
+        if not (self.sample.survey and options.n_subgroups == 1) or self._start.request.keys:
+            return prepared
+        # The usual mixed model is glmer's, which takes any weights for trials.
+        self._scaled = self.settle(np.zeros(self.sample.n_units, int), Purpose())[0]
+        self._rescale(None)
+        return self.prepare(replace(options, noise="common"))
+
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
         self.inspect(options)
         with self.stages.measure("variance components"):
@@ -170,10 +193,16 @@ class GlmSupplier(Supplier):
         by_name = {_NAMES[code]: float(settled.dispersion[code]) for code in np.unique(codes)}
         self.sample = replace(self.sample, dispersion=by_name, n_passes=self._passes.rows.count)
         self._separated = settled.separated
-        return settled.solution, settled.unconverged
+        solution = covering(settled.solution, self._scaled) if self._scaled else settled.solution
+        return solution, settled.unconverged
 
     def cautions(self, solution: Solution) -> list[str]:
         found = super().cautions(solution)
+        if self._scaled:
+            found.append(
+                "The weights look like survey weights, and n_subgroups=1 takes them for trials, as "
+                "glmer does. The intervals allow for the bias. max_subgroups=1 scales them instead."
+            )
         if self._separated:
             found.append(
                 "Some outcomes are predicted perfectly (separation), so the coefficient of "

@@ -32,6 +32,7 @@ class Sample(Census):
     unit_family: np.ndarray | None = None  # (M,) names, where `family` is "mixed"
     outcomes: Sequence[str] = ()  # the levels of a binomial text response that are 0 and 1
     dispersion: Mapping[str, float] = field(default_factory=dict)  # by family, unless Gaussian
+    survey: bool = False  # the weights of a 0/1 response are not trials, and were scaled
     clustered: Sequence[str] = ()  # the columns by which the default errors are clustered
     time: str | None = None  # the column that orders the rows
     n_passes: int = 1  # over the rows

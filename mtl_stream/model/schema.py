@@ -97,6 +97,7 @@ _SCHEMA = {
     "fit_chosen_by": "chosen_by",
     "fit_family": "family",
     "fit_outcomes": "outcomes",
+    "fit_survey": "survey",
     "fit_dispersion": "dispersion",
     "fit_estimates": "estimates",
     "fit_n_passes": "n_passes",
@@ -222,6 +223,7 @@ def _added_since_version_1(old: Any) -> dict[str, Any]:
         "fit_cautions": (),
         "fit_clustered": (),
         "fit_time": None,
+        "fit_survey": False,
         "units_carried": None,
     }
 

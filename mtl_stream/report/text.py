@@ -124,6 +124,8 @@ def findings(fit: Model) -> list[str]:
         )
     if fit.outcomes:
         notes.append(f"The model is for the chance that the response is {fit.outcomes[1]!r}.")
+    if fit.survey:
+        notes.append("The weights are taken as survey weights: each row is one observation.")
     for family, dispersion in fit.dispersion.items():
         if family == "negative_binomial":
             notes.append(f"A count of mean m has the variance m + {dispersion:.3g} m^2.")
