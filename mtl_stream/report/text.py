@@ -11,6 +11,7 @@ from mtl_stream.formula.terms import key_name
 from mtl_stream.model.inference import coef_table, errors_named
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
+from mtl_stream.report import plain
 from mtl_stream.report.levels import set_apart
 from mtl_stream.summaries.census import some
 
@@ -211,6 +212,13 @@ def headline(fit: Model) -> str:
     )
 
 
+def wrapped(sentences: list[str], indent: str) -> list[str]:
+    return [
+        textwrap.fill(each, _WIDTH, initial_indent=indent, subsequent_indent="  ")
+        for each in sentences
+    ]
+
+
 def _as_text(table: pd.DataFrame) -> str:
     subgroup = table["subgroup"].astype(object).fillna("all")
     formats = {"p_value": lambda value: "<0.001" if value < 0.001 else f"{value:.3f}"}
@@ -240,11 +248,7 @@ def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     True
     """
     table, long = set_apart(fit, coef_table(fit, clustered=clustered))
-    lines = [headline(fit)]
-    lines += [
-        textwrap.fill(note, _WIDTH, initial_indent="  ", subsequent_indent="  ")
-        for note in findings(fit)
-    ]
+    lines = [*wrapped(plain.answer(fit), ""), "", headline(fit), *wrapped(findings(fit), "  ")]
     lines += ["", "Coefficients, with 95% intervals" + errors_named(fit, clustered)]
     lines += [_as_text(table), ""]
     lines += [f"Standard deviation of units around their subgroup: {_deviations(fit.psi)}"]
