@@ -11,7 +11,7 @@ from scipy.special import expit
 from mtl_stream.families import DISPERSED, FAMILIES, GAUSSIAN
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Integral, Problem
-from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.basis import Basis, square_root
 from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import minimise
@@ -29,6 +29,7 @@ _STEP = 1e-4  # in log phi, for the derivative of the terms that have no theta
 _LEAST_LOG_PHI = -20.0  # below this a negative binomial is a Poisson, but for rounding
 _LEAST_KNOWN = 0.02  # the share of a parameter's information that unknown labels may leave
 _MOST_STEPS = 300
+_FIRST_SPREAD = 0.3  # of eta, added to a start: from Psi = 0 no gradient leads away
 # A term is separated if its effect across its range has this standard error on the link's scale,
 # apart from collinearity. Half an expected event would hold it under 2.
 _RUNAWAY = 10.0
@@ -45,6 +46,7 @@ class Frame:
     # (n, q) errors of the effects that units are nested in, as shifts of theta in the user's terms.
     # The objective is its mean over them: taken as known, they would shrink Psi.
     shifts: Sequence[np.ndarray] = ()
+    tied: Sequence[int] = ()  # terms whose alpha moves alike in every component
 
     @classmethod
     def of(
@@ -250,7 +252,13 @@ class Point:
         return np.sum(steps**2, axis=1) * reach > _RUNAWAY**2
 
     def metric(self) -> np.ndarray:
-        return self._metric
+        frame, (n_components, q), metric = self.objective.frame, self.objective.shape, self._metric
+        if not frame.tied:
+            return metric
+        # Every step of the climb is in the range of its metric.
+        gaps = np.kron(np.diff(np.eye(n_components), axis=0), frame.basis.jacobian[frame.tied, :q])
+        across = gaps @ metric[: n_components * q]
+        return metric - across.T @ np.linalg.solve(across[:, : n_components * q] @ gaps.T, across)
 
     @cached_property
     def _metric(self) -> np.ndarray:
@@ -296,3 +304,12 @@ def first_phi(plain: Moments, family: np.ndarray) -> np.ndarray:
             else:
                 phi[code] = np.clip(squares / (spare @ y[own] ** 2 + 1), 0.1, 1.0)
     return phi
+
+
+def widened(estimates: Estimates, frame: Frame) -> Estimates:
+    """Widen Psi a little in every direction, unless it is known."""
+    if frame.root is not None:
+        return replace(estimates, root=frame.root)
+    at = estimates.working(frame.basis)
+    factor = square_root(at.factor @ at.factor.T + _FIRST_SPREAD**2 * np.eye(len(at.factor)))
+    return Estimates.of(replace(at, factor=factor), frame.basis, estimates.phi)

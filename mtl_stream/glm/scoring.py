@@ -1,7 +1,8 @@
 """The number of components, chosen on the marginal likelihood.
 
 The search on the units' quadratic forms only proposes mixtures. A form ignores the skew of a unit's
-likelihood, which over many small units can pass for a subgroup.
+likelihood, which over many small units can pass for a subgroup. A proposal in a view is scored as
+the mixture whose components differ in the view's terms alone.
 """
 
 from collections.abc import Mapping
@@ -13,11 +14,11 @@ from mtl_stream.fusion.candidates import Limits
 from mtl_stream.glm.climber import are_many, tolerance
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Pairs
-from mtl_stream.glm.objective import Objective, Point
+from mtl_stream.glm.objective import Objective, Point, widened
 from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.reml import Known
+from mtl_stream.mixed.reml import Known, fit_mixed
 from mtl_stream.mixture import moves
-from mtl_stream.mixture.likelihood import Likelihood, Mixture, maximise
+from mtl_stream.mixture.likelihood import Likelihood, Mixture, maximise, posterior
 from mtl_stream.mixture.search import CLOSE, STEPS, price
 
 # A candidate is left once its next step promises this share of what it trails the best by.
@@ -25,7 +26,10 @@ _HOPELESS = 0.05
 
 
 class Scorer:
-    """The exact optimum near each proposal. `pooled` is the objective of one subgroup."""
+    """The exact optimum near each proposal. `pooled` is the objective of one subgroup.
+
+    `tied` are the heterogeneous terms that the proposals' view leaves out.
+    """
 
     def __init__(
         self,
@@ -33,8 +37,10 @@ class Scorer:
         known: Known,
         limits: Limits,
         pooled: Objective,
+        tied: list[int],
     ) -> None:
         self._evidence, self._known, self._limits, self._pooled = evidence, known, limits, pooled
+        self._frame = replace(pooled.frame, tied=tied)
         self.objectives: dict[int, Objective] = {}  # each at its best
         self.criterion: dict[int, float] = {}
 
@@ -48,7 +54,7 @@ class Scorer:
             elif start := self._start(size, proposals.get(size)):
                 pairs = Pairs.every(self._evidence.forms.n_units, size)
                 problem = replace(self._pooled.problem, pairs=pairs)
-                self._climb(Objective(problem, self._pooled.frame, start))
+                self._climb(Objective(problem, self._frame, start))
             if min(proposals) in tried and self.criterion:
                 best = min(self.criterion, key=self.criterion.__getitem__)
                 waiting = [best - 1] * (best > min(proposals))
@@ -73,6 +79,8 @@ class Scorer:
         those units need a component.
         """
         forms, known, basis = self._evidence.forms, self._known, self._evidence.basis
+        if self._frame.tied:
+            return self._lifted(proposal) if proposal else None
         starts = [replace(proposal, tail=0.0)] if proposal else []
         if size - 1 in self.objectives and (not proposal or proposal.tail):
             smaller = self.objectives[size - 1].best.estimates.working(basis)
@@ -90,9 +98,23 @@ class Scorer:
             moves.inside(best.mixture, best), basis, self._pooled.best.estimates.phi
         )
 
+    def _lifted(self, proposal: Mixture) -> Estimates:
+        """Return the whole mixture that has the members of one in a view."""
+        forms, basis, one = self._evidence.forms, self._evidence.basis, self._pooled.best.estimates
+        members = posterior(forms, proposal).membership
+        fitted = fit_mixed(forms, members, self._known, tolerance=CLOSE)
+        whole = Mixture(
+            fitted.gls.alpha, fitted.gls.beta, proposal.share, fitted.factor, fitted.sigma2
+        )
+        start = widened(Estimates.of(whole, basis, one.phi), self._frame)
+        start.alpha[:, self._frame.tied] = one.alpha[:, self._frame.tied]
+        return start
+
     def _score(self, point: Point) -> float:
         mixture = point.estimates.working(self._evidence.basis)
-        return -2 * point.integral.loglik + price(mixture, self._evidence.forms, self._known)
+        forms = self._evidence.forms
+        saved = (mixture.n_subgroups - 1) * len(self._frame.tied) * np.log(forms.n_units)
+        return float(-2 * point.integral.loglik + price(mixture, forms, self._known) - saved)
 
     def _climb(self, objective: Objective) -> None:
         behind = self._score(objective.best) - min(self.criterion.values(), default=np.inf)

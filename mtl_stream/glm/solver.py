@@ -21,7 +21,7 @@ from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.glm.climber import Climber, Optimum, are_many
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Integral, Pairs
-from mtl_stream.glm.objective import Frame, Objective, Point, first_phi
+from mtl_stream.glm.objective import Frame, Objective, Point, first_phi, widened
 from mtl_stream.glm.panel import Panel
 from mtl_stream.glm.passes import First, Passes
 from mtl_stream.glm.placing import components_of, first_centre, posterior_effects
@@ -36,7 +36,6 @@ from mtl_stream.mixture.likelihood import Mixture, Posterior
 from mtl_stream.mixture.search import CLOSE
 from mtl_stream.model.solution import Solution
 
-_FIRST_SPREAD = 0.3  # of eta, added to a start: from Psi = 0 no gradient leads away
 # An outlier's prior variance, in those of a usual unit's estimate. One with a single outcome would
 # run off under a wider one.
 _FREE = 1e3
@@ -57,6 +56,7 @@ class Solver:
         assert passes.model.design is not None
         self._options, self._constant = options, first.constant
         self._passes, design, family = passes, passes.model.design, passes.model.family
+        self._grouping = options.grouping(design)
         phi = first_phi(first.plain.moments(design), family)
         moments, trust = (
             first.working.moments(design),
@@ -110,16 +110,24 @@ class Solver:
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
         """Return the mixtures near those `found`, scored on the marginal likelihood.
 
-        Certain labels have no such likelihood, nor has a view.
+        Certain labels have no such likelihood. A mixture in a view only gets its score.
         """
-        proposals = {size: each for size, each in found.groupings.items() if _is_whole(each)}
-        if not proposals:
+        proposals = {
+            size: each for size, each in found.groupings.items() if isinstance(each, Mixture)
+        }
+        tied = np.flatnonzero(~self._grouping).tolist()
+        if not proposals or (tied and self._options.fixes_the_number):
             return found
         limits = self._options.limits(self.evidence.forms.n_units)
         if self._options.fixes_the_number:
             limits = replace(limits, most=max(proposals))
-        scorer = Scorer(self.evidence, self.known, limits, self._pooled.objective)
+        scorer = Scorer(self.evidence, self.known, limits, self._pooled.objective, tied)
         scorer.run(proposals, found.criterion)
+        if tied:
+            scores = {size: each for size, each in scorer.criterion.items() if size in proposals}
+            return replace(
+                found, groupings={size: proposals[size] for size in scores}, criterion=scores
+            )
         self._scored, basis = scorer.objectives, self.evidence.basis
         mixtures = {size: each.best.estimates.working(basis) for size, each in self._scored.items()}
         return replace(found, groupings=mixtures, criterion=scorer.criterion)
@@ -262,12 +270,3 @@ def _first_estimates(rough: Evidence, frame: Frame, factor: np.ndarray) -> Estim
     gls = solve_gls(rough.forms.weigh(factor), np.ones((1, rough.forms.n_units)))
     mixture = Mixture(gls.alpha, gls.beta, np.ones(1), factor, gls.rss / rough.forms.n_rows)
     return widened(Estimates.of(mixture, rough.basis, frame.phi), frame)
-
-
-def widened(estimates: Estimates, frame: Frame) -> Estimates:
-    """Widen Psi a little in every direction, unless it is known."""
-    if frame.root is not None:
-        return replace(estimates, root=frame.root)
-    at = estimates.working(frame.basis)
-    factor = square_root(at.factor @ at.factor.T + _FIRST_SPREAD**2 * np.eye(len(at.factor)))
-    return Estimates.of(replace(at, factor=factor), frame.basis, estimates.phi)

@@ -174,6 +174,11 @@ def test_group_on_parts_the_units_by_that_term_alone():
         assert fit.labels.tolist() == tiers.tolist()
 
 
+def test_group_on_takes_no_skew_of_tiny_units_for_a_component():
+    sample = draw(Scenario(("binomial",), 3000, 7, 1, -1.0, psi=4.0), 0)
+    assert fitted(sample, group_on="Intercept").n_components == 1
+
+
 def test_further_factors_go_with_every_verb(tmp_path, monkeypatch):
     day = np.arange(len(TWO.data)) % 7
     rows = draw(Scenario(("poisson",), 90, 50, 2, 0.0), 0).data.assign(day=day)
