@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_stream.glm.condensing import drift
+from mtl_stream.glm.condensing import drift, moves
 from mtl_stream.glm.estimates import Centre, Estimates
 from mtl_stream.glm.integral import NOMINAL, Integral, Pairs, Problem
 from mtl_stream.glm.objective import Frame, Objective, Point
@@ -97,10 +97,15 @@ class Climber:
             off = drift(self.panel, integral.curve, to := integral.centre, ranges)
             if self.passes.frozen or off < _SETTLED or _SHRINKING * least < off < _STALLED:
                 return integral, ""
-            least = min(least, off)
             if self.passes.rows.count >= self._last_pass:
                 return integral, f"The fit, after {MAX_PASSES} passes over the rows,"
-            self._move(to)
+            # No stand-ins settle for a likelihood that is nearly a step, as under separation.
+            if off > least and self.passes.keep(moves(self.panel, integral.curve, to) > 1):
+                assert self.panel.condensed is not None
+                self.panel = self.passes.hold(self.panel.condensed.centre)
+            else:
+                self._move(to)
+            least = min(least, off)
 
     def _move(self, to: Centre) -> None:
         """Condense the rows at `to`, or nearer if they fit much worse there than was foreseen."""

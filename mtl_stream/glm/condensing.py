@@ -189,6 +189,14 @@ def _about_zero(rests: np.ndarray, centre: Centre) -> np.ndarray:
     return rests
 
 
+def moves(panel: Panel, curve: np.ndarray, to: Centre) -> np.ndarray:
+    """Return (M,) each unit's squared distance from its stand-ins' centre, in its own errors."""
+    assert panel.condensed is not None
+    (eta, variance), (before, old_variance) = map(panel.rows.at, (to, panel.condensed.centre))
+    squares = curve * panel.stands_in * ((eta - before) ** 2 + np.abs(variance - old_variance))
+    return np.add.reduceat(squares, panel.first[:-1])
+
+
 def drift(panel: Panel, curve: np.ndarray, to: Centre, ranges: np.ndarray) -> float:
     """Return about how many standard errors the stand-ins are off, once the fit is at `to`.
 
@@ -197,9 +205,8 @@ def drift(panel: Panel, curve: np.ndarray, to: Centre, ranges: np.ndarray) -> fl
     """
     if (condensed := panel.condensed) is None:
         return 0.0
-    start, rows, curve = condensed.centre, panel.rows, curve * panel.stands_in
-    (eta, variance), (before, old_variance) = rows.at(to), rows.at(start)
-    squares = curve @ ((eta - before) ** 2 + np.abs(variance - old_variance))
+    start, squares = condensed.centre, moves(panel, curve, to).sum()
+    curve = curve * panel.stands_in
     step, log_phi = to.beta - start.beta, np.abs(np.log(to.phi / start.phi))
     # A column spans about four deviations. The square follows a separated term, whose every step
     # spans 1, until it can be told from one that is only poorly known.

@@ -44,6 +44,7 @@ from mtl_stream.summaries.summaries import Summaries
 # A unit keeps its rows if it has this many or fewer: stand-ins would save little, and need a
 # likelihood that is nearly normal. In data of few rows, all but very large units keep theirs.
 _SMALL_ROWS, _FEW_ROWS = 32, 20_000
+_MOST_KEPT = 200_000  # rows of large units whose stand-ins fail. Each slows every step of a climb
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,7 @@ class Passes:
         """Find the units and the categories."""
         if found := self.run(_read_first, partial(First.pooled, self.model.request)):
             self._count = found.working.count
+            self._kept = np.zeros(len(self._count), bool)
             return found
         name = parse_formula(self.model.request.formula).response.text
         parts: list[Any] = [
@@ -213,10 +215,17 @@ class Passes:
         self.model = replace(self.model, outcomes=levels)
         return self.first()
 
+    def keep(self, units: np.ndarray) -> bool:
+        """Have `hold` keep the rows of the `units` (M,) too, and tell whether there is room."""
+        if room := bool(units.any() and self._count @ (self._kept | units) <= _MOST_KEPT):
+            self._kept |= units
+        return room
+
     def hold(self, centre: Centre) -> Panel:
         """Return the panel: the rows of small units, and stand-ins at `centre` for the others'."""
         count, width = self._count, centre.theta.shape[1] + len(centre.beta)
         self._large = count > (_SMALL_ROWS if count.sum() > _FEW_ROWS else _FEW_ROWS // 20)
+        self._large &= ~self._kept
         n_held = int(count @ ~self._large)
         require_memory(
             3 * 8 * (width + 5) * n_held,  # the rows, a copy while they are sorted, and their etas

@@ -257,6 +257,15 @@ def test_a_separated_term_is_named_and_the_rest_stands(family, few_rows, monkeyp
     np.testing.assert_allclose(table.drop(2)[columns], without.coef_table()[columns], atol=2e-3)
 
 
+def test_a_subgroup_that_a_slope_separates_converges_past_the_rows_that_are_kept():
+    rows = draw(Scenario(("binomial",), 600, 40, 2, 0.0, gap=3.0), 0).data
+    rows["y"] = rows.y.mask(rows.unit < 200, 1.0 * (rows.z > 0))
+    fit = mtl.fit(rows, "y ~ x1 + x2 + (1 + z | unit)", family="binomial")
+    assert fit.converged
+    assert np.mean(fit.labels[:200] == fit.alpha.z.idxmax()) > 0.9
+    np.testing.assert_allclose(np.sort(fit.alpha.z)[:2], [-1.5, 1.5], atol=0.15)
+
+
 def test_units_of_one_outcome_each_leave_psi_finite():
     rows = draw(Scenario(("binomial",), 100, 6, 1, 0.0), 0).data.eval("y = unit % 2")
     fit = mtl.fit(rows, "y ~ x1 + (1 | unit)", family="binomial", n_subgroups=1)
