@@ -73,6 +73,7 @@ class Fit(Model):
         data: Any,
         *,
         family: Any = None,
+        unit_features: Any = None,
         weights: str | None = None,
         where: str | None = None,
         checkpoint: PathLike | None = None,
@@ -87,23 +88,26 @@ class Fit(Model):
         """Return this fit with new units added from their rows or summaries. Nothing is refitted.
 
         A fit with a time also takes later rows of its own units, and then forecasts from those.
-        `family` gives the new units', where each unit has its own. The rest are as for `summarize`.
+        `family` gives the new units', where each unit has its own, and `unit_features` a table
+        like the fit's. The rest are as for `summarize`.
 
         >>> fit.with_units(rows.head(5).assign(unit=99)).n_units
         31
         """
-        reading = pick(Reading, locals())
+        reading, table = pick(Reading, locals()), transfer.features_of(self, unit_features)
+        if self.time and table is not None:
+            raise ModelError("With a time, with_units takes no unit_features. Fit again with them.")
         with finishing(checkpoint, storage_options):
             if self.family != "gaussian":
                 with self._open_others(data, family, reading) as glm:
                     if isinstance(glm, TimedGlmSupplier):
                         return Fit.of(glm.update(self))
-                    return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self)))
+                    return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self), table))
             summaries = self._summaries(data, reading)
             if self.time:
                 return Fit.of(updating.with_rows(self, summaries))
             supplier = SummarySupplier(summaries, self.design, Stages())
-            return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self)))
+            return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self), table))
 
     @checked
     def score(

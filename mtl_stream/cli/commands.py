@@ -160,14 +160,18 @@ def _family(args: Namespace, units: tuple[str, ...]) -> Any:
     return args.family or "gaussian"
 
 
+def _features(args: Namespace, units: tuple[str, ...]) -> dict[str, Any]:
+    given = _given(args, "unit_features")
+    return {name: read_features(_open(path, args), units) for name, path in given.items()}
+
+
 def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str, Any]:
     """Return the options of the model, with the files that they name read."""
     options = _given(args, _FUSING)
     options["family"] = _family(args, units)
     if args.labels:
         options["labels"] = read_mapping(_open(args.labels, args), "subgroup", units)
-    if args.unit_features:
-        options["unit_features"] = read_features(_open(args.unit_features, args), units)
+    options |= _features(args, units)
     pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
     if args.holdout and _kind(args.holdout, args) == "summaries":
         options["holdout"] = mtl.Summaries.load(_at(args.holdout, args))
@@ -264,6 +268,7 @@ def update(args: Namespace) -> Result:
     before, options = mtl.Fit.of(schema.load(_at(args.saved, args))), _given(args, _READING)
     args.formula = before.formula
     data = _saved_summaries(args) or args.data
+    options |= _features(args, before.design.units)
     if args.families:
         options["family"] = read_mapping(_open(args.families, args), "family", before.design.units)
     with progress("Reading") as advance:
@@ -304,10 +309,7 @@ def predict(args: Namespace) -> Result:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
     fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
     options = _given(args, f"level interval scale where keep threads {_OPENING}") | _writing(args)
-    if args.unit_features:
-        options["unit_features"] = read_features(
-            _open(args.unit_features, args), fitted.design.units
-        )
+    options |= _features(args, fitted.design.units)
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
     with nullcontext() if quiet else progress("Predicting") as advance:

@@ -221,6 +221,7 @@ def _update(parser: argparse.ArgumentParser) -> None:
     add("saved", metavar="FIT", help="a fit that 'fit -o' or 'update -o' saved")
     add("data", metavar="DATA", help=_DATA + "; or saved summaries")
     add("--families", metavar="FILE", help="where each unit has its own: the new units' families")
+    _add_unit_features(add)
     _add_reading(parser, keys=False)
     _add_output(parser, "the Zarr store to save the fit in, which may be FIT", required=True)
 

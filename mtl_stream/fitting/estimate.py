@@ -139,8 +139,6 @@ def estimate(
     regression = members.regression
     if members.features is not None and regression is None:
         regression = fit_theta(members.features, inliers, plain)
-        shift = regression.shift(members.features, forms, plain)
-        effects = replace(effects, theta=effects.theta + shift)
     units = Units.of(forms, gls.beta, effects, membership, members.within, noise)
     solution = Solution(
         basis=evidence.basis,
@@ -159,6 +157,8 @@ def estimate(
         seeks_outliers=members.seeks_outliers and known.restricted,
         regression=regression,
     )
+    if members.features is not None and not members.regression:
+        solution = replace(solution, units=solution.informed(solution.units, members.features))
     return Estimate(solution, partial(finish, spread))
 
 

@@ -247,10 +247,6 @@ class Solver:
             evidence = gather_evidence(integral.moments(self._frame.like), solution.basis)
         effects = posterior_effects(integral, evidence.forms, solution, members.within)
         units, free, theta = solution.units, members.outliers, effects.theta
-        if members.features is not None and not members.regression and solution.regression:
-            theta += solution.regression.shift(
-                members.features, evidence.forms, solution.population.as_mixture()
-            )
         if free.any():
             wide = solution.basis.psi(_FREE * np.linalg.pinv(solution.population.precision))
             at = replace(subgroups.estimates, root=square_root(wide))
@@ -258,7 +254,10 @@ class Solver:
                 Integral(subgroups.problem.take(free), at).theta, solution.basis
             )
         borrowed = np.where(free[:, None, None], units.borrowed, effects.borrowed)
-        return replace(solution, units=replace(units, theta=theta, borrowed=borrowed))
+        units = replace(units, theta=theta, borrowed=borrowed)
+        if members.features is not None and not members.regression:
+            units = solution.informed(units, members.features)
+        return replace(solution, units=units)
 
 
 def _is_whole(grouping: Grouping) -> TypeGuard[Mixture]:

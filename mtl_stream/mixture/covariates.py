@@ -21,6 +21,7 @@ from mtl_stream.mixture.likelihood import Mixture
 _WEAK = 0.01
 _NONE = 1e8  # a prior precision that leaves nothing of a coefficient
 _MOST_STEPS, _CLOSE = 100, 1e-8  # of Newton's method; the gain in log-likelihood at which it ends
+_RIDGE = 1e-6  # of Psi: in a direction where features tell less, they tell nothing
 _SAMPLE = 20_000  # units from which the prior is chosen
 
 # The log-likelihood at some coefficients (1 + F, n), its gradient, and its information.
@@ -40,14 +41,20 @@ class Regression:
         """Return (S, m) the probabilities of units with these `features` (1 + F, m)."""
         return np.exp(_log_chances(self.shrunk, features))
 
-    def shift(self, features: np.ndarray, forms: Forms, one: Mixture) -> np.ndarray:
-        """Return (M, q) how far units' BLUPs move, when their features give their means."""
+    def shift(
+        self, features: np.ndarray, psi: np.ndarray, effects: np.ndarray, doubt: np.ndarray
+    ) -> np.ndarray:
+        """Return (m, q) how far features move what rows have told of units.
 
-        def blup(means: np.ndarray, factor: np.ndarray) -> np.ndarray:
-            return (means + factor @ factor.T @ forms.weigh(factor).scores(means, one.beta)).T
-
-        means, factor = one.alpha.T + self.shrunk.T @ features, square_root(self.left / one.sigma2)
-        return blup(means, factor) - blup(one.alpha.T, one.factor)
+        That is `effects` (m, q), theta less its mean, with covariance `doubt` (m, q, q). What the
+        features predict is one more measure of an effect, whose spread over units is `psi`.
+        """
+        told = psi - self.left
+        gain = told @ np.linalg.pinv(psi, hermitian=True)
+        error = told - gain @ told + _RIDGE * (np.trace(psi) or 1.0) * np.eye(len(psi))
+        surprise = features.T @ self.shrunk - effects @ gain.T
+        weights = np.linalg.solve(gain @ doubt @ gain.T + error, surprise[:, :, None])
+        return (doubt @ gain.T @ weights)[:, :, 0]
 
     def reordered(self, order: np.ndarray) -> "Regression":
         """Return the log odds for the subgroups in this `order` (S,)."""

@@ -240,6 +240,29 @@ class Solution:
         covariance = regression.left + self.population.alpha_covariance()
         return alpha + features.T @ regression.shrunk, covariance.repeat(features.shape[1], axis=0)
 
+    def informed(self, units: Units, features: np.ndarray) -> Units:
+        """Return units that rows alone have placed, given also their `features` (1 + F, m)."""
+        regression, components, population = self.regression, self.components, self.population
+        assert regression is not None
+        if len(population.alpha) == 1:
+            psi = population.sigma2 * population.factor @ population.factor.T
+            effects, doubt = units.theta - population.alpha, units.borrowed @ components.psi
+            return replace(
+                units, theta=units.theta + regression.shift(features, psi, effects, doubt)
+            )
+        before = units.probabilities if units.components is None else units.components
+        after = before * (regression.chances(features).T / population.share)[:, components.subgroup]
+        after /= after.sum(axis=1, keepdims=True)
+        probabilities = after @ indicator(components.subgroup, len(population.alpha)).T
+        return replace(
+            units,
+            labels=probabilities.argmax(axis=1),
+            probabilities=probabilities,
+            components=None if units.components is None else after,
+            theta=units.theta
+            + np.einsum("mab,mb->ma", units.borrowed, (after - before) @ components.alpha),
+        )
+
     def unidentified(self) -> np.ndarray:
         """Return (S, q) whether a subgroup's rows leave one of its coefficients undetermined."""
         unseen = np.einsum("saa->sa", self.basis.psi(self.population.blind))

@@ -9,20 +9,36 @@ from scipy.special import logsumexp
 
 from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.uniting import unite
-from mtl_stream.errors import DataError, suggest
+from mtl_stream.errors import DataError, ModelError, suggest
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import dense
 from mtl_stream.mixed.noise import log_density
 from mtl_stream.model.further import net_moments
 from mtl_stream.model.record import Model, Sample
 from mtl_stream.model.solution import Solution, Units
+from mtl_stream.model.unit_features import by_ids, rows_of
 from mtl_stream.summaries.census import add_losses
 from mtl_stream.summaries.merge import unite_grids
 from mtl_stream.summaries.summaries import Summaries
 
 
-def add_units(fit: Model, sample: Sample, new: Units) -> Model:
+def features_of(fit: Model, table: Any) -> pd.DataFrame | None:
+    """Return, by unit, a table of the features that the fit knows."""
+    if table is None:
+        return None
+    if fit.coding is None:
+        raise ModelError("unit_features needs a fit that was given some. Fit again with them.")
+    return by_ids(table, fit.design.units, "unit_features")
+
+
+def add_units(
+    fit: Model, sample: Sample, new: Units, features: pd.DataFrame | None = None
+) -> Model:
     """Return the fit with the units of `sample`. With a time, it may have had some of them."""
+    if features is not None and fit.coding:
+        rows, notes = rows_of(features, sample.units, "unit_features", spare=False)
+        new = fit.solution.informed(new, fit.coding.matrix(rows))
+        fit = replace(fit, cautions=[*fit.cautions, *notes])
     places = find_units(fit.units, sample.units)
     if (known := places >= 0).any() and not fit.time:
         raise DataError(

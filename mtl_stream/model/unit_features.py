@@ -48,18 +48,23 @@ def by_ids(table: Any, names: Sequence[str], option: str) -> pd.DataFrame:
     return table
 
 
-def rows_of(table: pd.DataFrame, units: pd.Index, option: str) -> tuple[pd.DataFrame, list[str]]:
-    """Return the row of each of `units`, empty if it has none, and findings about unmatched ids."""
+def rows_of(
+    table: pd.DataFrame, units: pd.Index, option: str, *, spare: bool = True
+) -> tuple[pd.DataFrame, list[str]]:
+    """Return the row of each of `units`, empty if it has none, and findings about unmatched ids.
+
+    Without `spare`, the table's other ids are expected.
+    """
     if ((places := find_units(table.index, units)) < 0).all():
         raise DataError(
             f"{option} has none of the units. Its ids look like {some(table.index)}, and "
             f"theirs like {some(units)}. Index it by {', '.join(map(str, units.names))}."
         )
-    notes, spare = [], table.index.delete(places[places >= 0])
+    notes = []
     if len(lacking := units[places < 0]):
         notes.append(f"{option} has no row for {len(lacking):,} of the units: {some(lacking)}.")
-    if len(spare):
-        notes.append(f"{option} has {len(spare):,} ids that are not in the data: {some(spare)}.")
+    if spare and len(others := table.index.delete(places[places >= 0])):
+        notes.append(f"{option} has {len(others):,} ids that are not in the data: {some(others)}.")
     return table.reset_index(drop=True).reindex(places).set_axis(units), notes
 
 

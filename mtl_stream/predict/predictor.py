@@ -20,7 +20,7 @@ from mtl_stream.formula.features import Factors
 from mtl_stream.formula.syntax import Node
 from mtl_stream.model.inference import check_level, t_quantiles
 from mtl_stream.model.record import Model
-from mtl_stream.model.unit_features import by_ids
+from mtl_stream.model.transfer import features_of
 from mtl_stream.options import check_choice
 from mtl_stream.predict.drift import DriftTerm
 from mtl_stream.predict.further import Finder, LevelTerm
@@ -75,13 +75,10 @@ def _add_forms(
 
 def _described(fit: Model, table: Any, level: str) -> tuple[pd.Index, np.ndarray | None]:
     """Return the fit's units and then the others in `table`, with the features of those."""
-    if table is None:
+    if (table := features_of(fit, table)) is None or fit.coding is None:
         return fit.units, None
-    if fit.coding is None or level == "population":
-        raise ModelError(
-            "unit_features needs a fit that was given some, and a level other than 'population'."
-        )
-    table = by_ids(table, fit.design.units, "unit_features")
+    if level == "population":
+        raise ModelError("level='population' ignores unit_features. Leave one of the two out.")
     features = fit.coding.matrix(new := table[find_units(fit.units, table.index) < 0])
     if not len(new):
         return fit.units, None
