@@ -54,7 +54,7 @@ def main() -> None:
     print("\nThree tiers from the early weeks, with their elasticity then and in the late weeks:")
     for tier, early in tiers.alpha[PRICE].sort_values().items():
         stores = tiers.units[tiers.labels == tier]
-        row = late.loc[tested.labels[stores[0]]]
+        row = late.loc[tier]
         print(f"  {early:.2f}, then {row.estimate:.2f} ({row.ci_low:.2f} to {row.ci_high:.2f})")
         print(f"    {len(stores)} stores: {' '.join(map(str, stores))}")
 

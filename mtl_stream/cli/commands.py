@@ -15,7 +15,7 @@ from mtl_stream.api import judge_rows, open_supplier, summary_supplier
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
-from mtl_stream.cli.unit_files import read_features, read_locations, read_mapping
+from mtl_stream.cli.unit_files import read_features, read_labels, read_locations, read_mapping
 from mtl_stream.errors import MtlError, StoreError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
@@ -170,7 +170,7 @@ def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str,
     options = _given(args, _FUSING)
     options["family"] = _family(args, units)
     if args.labels:
-        options["labels"] = read_mapping(_open(args.labels, args), "subgroup", units)
+        options["labels"] = read_labels(_open(args.labels, args), units)
     options |= _features(args, units)
     pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
     if args.holdout and _kind(args.holdout, args) == "summaries":

@@ -11,6 +11,7 @@ import pandas as pd
 from mtl_stream.api import Fit
 from mtl_stream.datasets.simulation import Simulation
 from mtl_stream.fitting.stability import Stability
+from mtl_stream.report.plain import answer
 from mtl_stream.report.text import findings
 from mtl_stream.summaries.summaries import Summaries
 
@@ -66,10 +67,12 @@ def of_fit(
 ) -> dict[str, Any]:
     return {
         **_attributes(fit, "formula family method penalty n_rows n_units n_dropped n_subgroups"),
+        "subgroups": fit.subgroups.tolist(),
         "sizes": fit.sizes.tolist(),
         **_attributes(fit, "n_components group_on boundaries"),
         "outliers": _keys(fit.outliers),
         "stability": stability and _of_stability(stability),
+        "answer": answer(fit),
         "findings": findings(fit),
         **_attributes(fit, "dropped converged singular beta alpha sigma2 dispersion loglik"),
         "psi": fit.psi.to_dict(),

@@ -61,6 +61,14 @@ def read_mapping(source: Source, column: str, units: Sequence[str]) -> pd.Series
     return values
 
 
+def read_labels(source: Source, units: Sequence[str]) -> pd.Series:
+    """Return each unit's subgroup: a number if all are whole numbers spelt the usual way."""
+    names = read_mapping(source, "subgroup", units)
+    if names.dropna().astype(str).str.fullmatch(r"0|-?[1-9][0-9]{0,14}").all():
+        return pd.to_numeric(names).astype("Int64")
+    return names
+
+
 def read_features(source: Source, units: Sequence[str]) -> pd.DataFrame:
     """Return every other column, by unit."""
     return _read(source, units, [n for n in source.table_names() if n not in units], spelt=False)

@@ -21,7 +21,7 @@ class Run:
 
 def _coefficients(fit: Fit, terms: pd.Index) -> np.ndarray:
     """Return beta, and each unit's subgroup mean and own coefficients."""
-    means = fit.alpha.to_numpy()[fit.labels.to_numpy()]
+    means = fit.alpha.to_numpy()[fit.solution.units.labels]
     return np.concatenate(
         [fit.beta.reindex(terms), means.ravel(), fit.unit_coefs.to_numpy().ravel()]
     )

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import ModelError
-from mtl_stream.fitting.given import by_unit
+from mtl_stream.fitting.given import named_labels
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions, check_size, require_for_fit
 from mtl_stream.fitting.progress import counting
@@ -21,6 +20,7 @@ from mtl_stream.memory import require_memory
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.refined import refine
+from mtl_stream.model.means import Means
 from mtl_stream.model.record import Model
 from mtl_stream.model.unit_features import Coding, by_ids, rows_of
 
@@ -39,6 +39,7 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
 
     grouping, table = options.grouping(design), options.unit_features
     table = None if table is None else by_ids(table, design.units, "unit_features")
+    names: list[Any] = []
     with counting(options.search_progress) as advance:
         evidence, known = supplier.prepare_estimable(options)
         units = supplier.sample.units
@@ -55,8 +56,9 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
                 best = found.groupings[min(found.criterion, key=found.criterion.__getitem__)]
                 prepared = supplier.improve(best) if again else None
         else:
-            given = 0 if options.labels is None else by_unit(options.labels, units, "labels")
-            labels = pd.factorize(plain_all(np.broadcast_to(given, len(units))))[0]
+            labels = np.zeros(len(units), int)
+            if options.labels is not None:
+                labels, names = named_labels(options.labels, units)
             size = int(labels.max()) + 1
             found = Candidates({size: labels}, {size: 0.0}, FusionPath.of([], [], 0, q))
 
@@ -64,7 +66,9 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         scores = np.array([found.criterion[size] for size in sizes])
         chosen = int(scores.argmin())
         most = 0 if options.fixes_the_number else options.max_subgroups or len(units)
-        purpose = Purpose(most, options.fixes_the_number, options.min_subgroup_size, features)
+        purpose = Purpose(
+            most, options.fixes_the_number, options.min_subgroup_size, features, bool(names)
+        )
         if options.holdout is not None:
             solutions = (supplier.settle(found.groupings[size], purpose)[0] for size in sizes)
             deviances = np.array(
@@ -75,17 +79,20 @@ def fit_model(supplier: Supplier, options: FitOptions) -> Model:
         solution, unconverged = supplier.settle(found.groupings[sizes[chosen]], purpose)
         advance()
     warn_unconverged(unconverged := found.unconverged.get(sizes[chosen], unconverged))
+    plain, size = supplier.plain_moments(), len(solution.population.alpha)
     return Model(
         **vars(supplier.sample),
         solution=replace(solution, converged=not unconverged),
         method=options.method if options.labels is None else "labels",
         penalty=options.penalty.lower(),
-        chosen_by=options.chosen_by(len(solution.population.alpha)),
+        chosen_by=options.chosen_by(size),
         group_on=() if grouping.all() else tuple(np.array(design.heterogeneous)[grouping].tolist()),
         fusion_path=found.path,
         candidates=np.array(sizes),
         criterion=scores - scores[chosen],
         coding=coding,
+        names=names,
+        means=Means.of(plain, solution.units, size) if plain else None,
         cautions=[*supplier.cautions(solution), *notes],
         stages=supplier.stages.records,
     )

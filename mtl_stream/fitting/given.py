@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.columns.matching import find_units
+from mtl_stream.columns.spelling import plain_all
 from mtl_stream.errors import ModelError
+from mtl_stream.formula.features import label, sorted_labels
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known, Pattern
 
@@ -41,6 +43,23 @@ def by_unit(mapping: Any, units: pd.Index, option: str) -> pd.Series:
             "a value."
         )
     return series.iloc[places]
+
+
+def named_labels(mapping: Any, units: pd.Index) -> tuple[np.ndarray, list[Any]]:
+    """Return each unit's place among the subgroups' names, and those in order.
+
+    Names that are all numbers or all flags stay so. Any others become text.
+    """
+    given = by_unit(mapping, units, "labels")
+    codes, found = given.factorize(sort=isinstance(given.dtype, pd.CategoricalDtype))
+    names = np.array(pd.Index(found.tolist(), tupleize_cols=False).infer_objects())
+    if names.dtype.kind not in "biuf" or not np.isfinite(names).all():
+        names = plain_all(np.array(list(map(label, names)), object))
+    if isinstance(given.dtype, pd.CategoricalDtype) and given.dtype.ordered:
+        ordered = pd.unique(names).tolist()
+    else:
+        ordered = list(sorted_labels(names)) if names.dtype == object else sorted(names.tolist())
+    return pd.Index(ordered).get_indexer(names)[codes], ordered
 
 
 def known_components(

@@ -25,6 +25,7 @@ class Purpose(NamedTuple):
     asked: bool = False  # the user asked for as many subgroups, so none may be empty
     least: int = 1  # nor hold fewer units than this
     features: np.ndarray | None = None  # (1 + F, M) of the units, which predict their membership
+    named: bool = False  # the user gave the subgroups, so they keep their order
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ class Members:
         return self.mixture is not None and not self.mixture.view.size
 
     @classmethod
-    def certain(cls, labels: np.ndarray) -> "Members":
+    def certain(cls, labels: np.ndarray, *, named: bool = False) -> "Members":
         size = int(labels.max()) + 1
-        labels = np.argsort(_by_size(labels, size))[labels]
+        labels = labels if named else np.argsort(_by_size(labels, size))[labels]
         membership = indicator(labels, size)
         return cls(labels, membership, membership, *Partition.unjoined(size, len(labels)))
 
@@ -88,7 +89,7 @@ class Members:
         cls, forms: Forms, grouping: Grouping, purpose: Purpose, found: Posterior | None
     ) -> "Members":
         if not isinstance(grouping, Mixture):
-            return cls.certain(grouping)
+            return cls.certain(grouping, named=purpose.named)
         shape = grouping
         if found and purpose.most:  # the forms may see a component's units nearer than they are
             slopes = solve_gls(forms.weigh(grouping.factor), found.membership).slopes

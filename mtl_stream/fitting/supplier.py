@@ -106,6 +106,10 @@ class Supplier(ABC):
     def moments(self) -> Moments:
         """Return the moments of the rows."""
 
+    def plain_moments(self) -> Moments | None:
+        """Return the moments of the columns as they were read, where a user will see the fit."""
+        return None
+
     def gather(self, basis: Basis | None = None) -> Evidence:
         """Return the evidence, in a given basis or in its own."""
         return gather_evidence(self.moments(), basis)
@@ -249,6 +253,9 @@ class SummarySupplier(Supplier):
 
     def moments(self) -> Moments:
         return self._summaries.moments(self.sample.design)
+
+    def plain_moments(self) -> Moments | None:
+        return None if self.sample.estimates else self._summaries.moments(self.sample.design)
 
     def assign(self, model: Model) -> Units:
         solution = model.solution

@@ -82,7 +82,9 @@ class FurtherGlmSupplier(GlmSupplier):
         )
         link = partial(_link, self._passes.model, centre)
         shares = solution.units.membership(len(solution.population.alpha))
-        members = replace(Members.certain(solution.units.labels), membership=shares, within=shares)
+        members = replace(
+            Members.certain(solution.units.labels, named=True), membership=shares, within=shares
+        )
         members = replace(members, subgroup=np.arange(shares.shape[0]))
         return self._linear(link, members, basis.psi(solution.population.psi))
 

@@ -130,6 +130,9 @@ class GlmSupplier(Supplier):
     def moments(self) -> Moments:
         return self._first.working.moments(self.sample.design)
 
+    def plain_moments(self) -> Moments | None:
+        return self._first.plain.moments(self.sample.design) if self.has_rows else None
+
     def use_effects(self, effects: Sequence[LevelEffects]) -> None:
         """Take these effects of the further factors as known."""
         design = self.sample.design

@@ -68,6 +68,9 @@ class IpdSupplier(Supplier):
                 self._moments = form_moments(self._table, pool)
         return self._moments
 
+    def plain_moments(self) -> Moments | None:
+        return self._moments
+
     def gather(self, basis: Basis | None = None) -> Evidence:
         with self._pool() as pool:
             return form_evidence(self._table, pool, self._threads)

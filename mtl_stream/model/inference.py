@@ -94,10 +94,10 @@ def coef_table(fit: Model, *, level: float = 0.95, clustered: Clustered = None) 
     absorbed = [table["std_error"] ** 2 for table in fit.absorbed]
     variance = np.concatenate([np.diag(covariance), *absorbed])
     df = np.append(df, np.full(len(variance) - len(df), fit.n_rows - len(variance)))
-    subgroup = [*np.repeat(alpha.index, alpha.shape[1]), *[None] * len(beta)]
+    places = np.append(np.arange(len(alpha)).repeat(alpha.shape[1]), np.full(len(beta), -1))
     columns = {
         "term": [*alpha.columns] * len(alpha) + [*beta.index],
-        "subgroup": pd.array(subgroup, "Int64"),
+        "subgroup": pd.array(fit.subgroups.to_numpy()).take(places, allow_fill=True),
         **_t_columns(np.append(alpha, beta), variance, df, level),
     }
     global_first = np.roll(np.arange(len(df)), len(beta))
@@ -167,7 +167,7 @@ def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
 def feature_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
     """Return what each of `unit_features` tells of a unit, with errors and intervals.
 
-    With subgroups, a row is the change in the log odds of one against subgroup 0. Without, it is
+    With subgroups, a row is the change in the log odds of one against the first. Without, it is
     the change in the coefficient of a heterogeneous term.
 
     >>> sizes = rows.groupby("unit")[["x1"]].mean()
@@ -178,7 +178,7 @@ def feature_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
         raise ModelError("The fit has no features of units. Give unit_features= to fit or fuse.")
     q, names = fit.solution.basis.q, [INTERCEPT, *(each.name for each in fit.coding.columns)]
     if fit.n_subgroups > 1:
-        of: dict[str, Any] = {"subgroup": np.arange(1, fit.n_subgroups)}
+        of: dict[str, Any] = {"subgroup": fit.subgroups[1:]}
         change, first = np.eye(fit.n_subgroups - 1), 0
     else:  # the intercepts are alpha's
         of = {"term": fit.design.heterogeneous}
@@ -217,7 +217,7 @@ def unit_table(fit: Model, *, level: float = 0.95) -> pd.DataFrame:
     estimate = fit.unit_coefs.to_numpy().ravel()
     table = {
         "term": np.tile(fit.design.heterogeneous, fit.n_units),
-        "subgroup": units.labels.repeat(q),
+        "subgroup": fit.labels.to_numpy().repeat(q),
         "estimate": estimate,
         "std_error": error.ravel(),
         "ci_low": estimate - margin,
@@ -258,8 +258,8 @@ def compare_subgroups(
     hotelling = fdtrc(q, finite - q + 1, wald * (finite - q + 1) / (q * finite))
     return pd.DataFrame(
         {
-            "subgroup": np.repeat(a, q),
-            "other": np.repeat(b, q),
+            "subgroup": fit.subgroups[a].repeat(q),
+            "other": fit.subgroups[b].repeat(q),
             "term": [*fit.design.heterogeneous] * len(a),
             **_t_columns(gap.ravel(), variance.ravel(), np.repeat(pair_df, q), level),
             "wald": np.repeat(wald, q),

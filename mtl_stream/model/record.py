@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from mtl_stream.fusion.candidates import FusionPath
 from mtl_stream.mixed.gls import dense
 from mtl_stream.model.departures import Departures
 from mtl_stream.model.further import LevelEffects, level_names
+from mtl_stream.model.means import Means
 from mtl_stream.model.solution import Solution
 from mtl_stream.model.unit_features import Coding
 from mtl_stream.options import pick
@@ -67,6 +69,8 @@ class Model(Sample):
     candidates: np.ndarray  # the numbers of components that were compared
     criterion: np.ndarray  # of each, 0 at the chosen one
     coding: Coding | None = None  # of the units' features, if the fit has any
+    names: Sequence[Any] = ()  # of the subgroups, where the user gave those
+    means: Means | None = None  # None in a fit of estimates, or one that 0.1.0 saved
     cautions: Sequence[str]  # findings that needed the summaries
     stages: Mapping[str, Mapping[str, float]]
 
@@ -99,12 +103,15 @@ class Model(Sample):
 
     @property
     def subgroups(self) -> pd.Index:
-        return pd.RangeIndex(self.n_subgroups, name="subgroup")
+        """The names given in `labels=`, in order. Otherwise numbers, of which 0 is the largest."""
+        return pd.Index(self.names or range(self.n_subgroups), name="subgroup")
 
     @cached_property
     def labels(self) -> pd.Series:
-        """Each unit's most probable subgroup. 0 is the largest."""
-        return pd.Series(self.solution.units.labels, self.units, name="subgroup")
+        """Each unit's most probable subgroup. Its place is in `solution.units.labels`."""
+        return pd.Series(
+            self.subgroups.to_numpy()[self.solution.units.labels], self.units, name="subgroup"
+        )
 
     @cached_property
     def membership(self) -> pd.DataFrame:

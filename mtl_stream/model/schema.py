@@ -21,6 +21,7 @@ from mtl_stream.mixture.covariates import Regression
 from mtl_stream.mixture.likelihood import Mixture
 from mtl_stream.mixture.view import EVERYTHING
 from mtl_stream.model.further import LevelEffects
+from mtl_stream.model.means import Means
 from mtl_stream.model.record import Model
 from mtl_stream.model.solution import Components, Population, Solution, Units
 from mtl_stream.model.unit_features import Coding
@@ -72,6 +73,7 @@ _SCHEMA = {
     "units_carried": "solution.units.carried unit z z2",
     "fit_clustered": "clustered",
     "fit_time": "time",
+    "fit_names": "names",
     "fit_cautions": "cautions",
     "path_lam": "fusion_path.lam step",
     "path_criterion": "fusion_path.criterion step",
@@ -131,6 +133,12 @@ _REGRESSION = {  # of a fit with features of units
     "features_covariance": "solution.regression.covariance feature_entry feature_entry2",
     "features_left": "solution.regression.left left_z left_z2",
 }
+_MEANS = {  # of a fit to rows
+    "means_mean": "means.mean subgroup column",
+    "means_error": "means.error subgroup column",
+    "means_overall": "means.overall column",
+    "means_ranges": "means.ranges end subgroup column",
+}
 # The arrays of each further part n, which are stored as `further{n}_values` and so on.
 _FURTHER = {
     "values": "term level",
@@ -152,6 +160,7 @@ _RECORDS = {  # inner ones first
     "solution.units": Units,
     "solution": Solution,
     "fusion_path": FusionPath,
+    "means": Means,
 }
 
 
@@ -174,6 +183,7 @@ def save(
     arrays, attrs = {}, {"design": design | {"levels": levels_to_json(fit.design.levels)}}
     attrs |= {"coding": fit.coding.to_json()} if fit.coding else {}
     schema = _SCHEMA | (_DRIFT if fit.time else {}) | (_REGRESSION if fit.coding else {})
+    schema |= _MEANS if fit.means else {}
     for name, (field, *dims) in zip(schema, map(str.split, schema.values()), strict=True):
         if isinstance(value := attrgetter(field)(fit), np.ndarray):
             arrays[name] = dims, value
@@ -223,6 +233,7 @@ def _added_since_version_1(old: Any) -> dict[str, Any]:
         "fit_cautions": (),
         "fit_clustered": (),
         "fit_time": None,
+        "fit_names": (),
         "fit_survey": False,
         "units_carried": None,
     }
@@ -237,6 +248,7 @@ def load(store: Location) -> Model:
         stored |= _added_since_version_1(stored)
     schema = _SCHEMA | (_DRIFT if stored["fit_time"] else {})
     schema |= _REGRESSION if "coding" in stored else {}
+    schema |= _MEANS if "means_mean" in stored else {}
     fields: dict[str, Any] = {entry.split()[0]: stored[name] for name, entry in schema.items()}
     fields["coding"] = Coding.from_json(stored["coding"]) if "coding" in stored else None
     given = dataset.attrs["design"]

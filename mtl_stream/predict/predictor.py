@@ -190,7 +190,9 @@ class Predictor:
             self._spread = shared, np.ascontiguousarray(z @ spread @ z.T)
             if interval and level != "population" and population.blind.any():
                 blind = np.zeros_like(spread, order="C")
-                blind[: fit.n_units] = (z @ population.blind @ z.T)[fit.labels] * basis.y_scale**2
+                blind[: fit.n_units] = (z @ population.blind @ z.T)[
+                    fit.solution.units.labels
+                ] * basis.y_scale**2
                 self._blind = np.empty((0, 0)), blind
 
     def roles(self, offered: Sequence[str]) -> dict[str, Role]:

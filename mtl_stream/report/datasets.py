@@ -88,7 +88,7 @@ def to_xarray(fit: Model) -> "xr.Dataset":
 
     terms = list(fit.design.heterogeneous)
     coords = {
-        "subgroup": fit.subgroups,
+        "subgroup": fit.subgroups.to_numpy(),
         "term": terms,
         "other_term": terms,
         "global_term": np.array(fit.beta.index, str),
@@ -107,13 +107,14 @@ def to_xarray(fit: Model) -> "xr.Dataset":
 
 
 def _on_grid(fit: Model, values: np.ndarray) -> np.ndarray:
-    """Return per-unit `values` over the grid's dimensions, NaN in cells without a unit."""
+    """Return per-unit `values` over the grid's dimensions, NaN or empty text elsewhere."""
     assert fit.grid is not None
     places = [
         pd.Index(axis).get_indexer(fit.units.get_level_values(dim))
         for dim, axis in fit.grid.items()
     ]
     inside = np.all([place >= 0 for place in places], axis=0)
-    cells = np.full((*map(len, fit.grid.values()), *values.shape[1:]), np.nan)
+    shape = (*map(len, fit.grid.values()), *values.shape[1:])
+    cells = np.full(shape, "", object) if values.dtype == object else np.full(shape, np.nan)
     cells[tuple(place[inside] for place in places)] = values[inside]
     return cells

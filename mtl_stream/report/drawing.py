@@ -22,6 +22,7 @@ _PALETTE = (
 )  # fmt: skip
 _LONGEST_LABEL = 32
 _NUMBER_INCHES = 0.14
+_LEGEND_CHARACTERS, _BESIDE_A_NAME = 120, 12  # across a figure; for a patch, a count and a gap
 
 
 def colour(subgroup: int) -> str:
@@ -100,8 +101,8 @@ def span(values: np.ndarray, *shown: np.ndarray) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def number_subgroups(axes: Any, centres: np.ndarray) -> None:
-    """Mark `centres` (S, 2) with their numbers, leaving out any that would hide an earlier one."""
+def number_subgroups(axes: Any, centres: np.ndarray, names: Any) -> None:
+    """Mark `centres` (S, 2) with their names, leaving out any that would hide an earlier one."""
     inches = axes.get_position().size * axes.figure.get_size_inches()
     per_value = inches / np.abs([np.diff(axes.get_xlim())[0], np.diff(axes.get_ylim())[0]])
     taken = np.empty((0, 2))
@@ -109,8 +110,10 @@ def number_subgroups(axes: Any, centres: np.ndarray) -> None:
         gaps = np.hypot(*((taken - centre) * per_value).T)
         if np.isfinite(centre).all() and (gaps > _NUMBER_INCHES).all():
             taken = np.vstack([taken, centre])
-            box = {"boxstyle": "circle,pad=0.2", "fc": "white", "ec": colour(subgroup)}
-            text = axes.text(*centre, subgroup, size=7.5, ha="center", va="center", bbox=box)
+            name = literal(names[subgroup])
+            shape = "circle" if len(name) <= 2 else "round"
+            box = {"boxstyle": f"{shape},pad=0.2", "fc": "white", "ec": colour(subgroup)}
+            text = axes.text(*centre, name, size=7.5, ha="center", va="center", bbox=box)
             text.set_in_layout(False)
 
 
@@ -142,11 +145,13 @@ def legend(figure: Any, sizes: Any) -> None:
     from matplotlib.patches import Patch
 
     if 1 < len(sizes) <= 2 * len(_PALETTE):
+        labels = [f"{literal(name)} ({size:,})" for name, size in sizes.items()]
         figure.legend(
-            handles=[Patch(color=colour(s), label=f"{s} ({n:,})") for s, n in enumerate(sizes)],
+            [Patch(color=colour(place)) for place in range(len(sizes))],
+            labels,
             title="subgroup (units)",
             loc="outside lower center",
-            ncols=even_columns(len(sizes), 8)[1],
+            ncols=_legend_shape(sizes)[1],
             frameon=False,
             fontsize=8.5,
             title_fontsize=8.5,
@@ -155,6 +160,10 @@ def legend(figure: Any, sizes: Any) -> None:
         )
 
 
-def legend_height(n_subgroups: int) -> float:
-    shown = 1 < n_subgroups <= 2 * len(_PALETTE)
-    return (0.3 + 0.2 * math.ceil(n_subgroups / 8)) * shown
+def _legend_shape(sizes: Any) -> tuple[int, int]:
+    longest = max(len(literal(name)) for name in sizes.index)
+    return even_columns(len(sizes), min(8, _LEGEND_CHARACTERS // (longest + _BESIDE_A_NAME)))
+
+
+def legend_height(sizes: Any) -> float:
+    return 0.3 + 0.2 * _legend_shape(sizes)[0] if 1 < len(sizes) <= 2 * len(_PALETTE) else 0.0

@@ -102,7 +102,7 @@ def draw_map(fit: Model, locations: pd.DataFrame | None, term: str | None, figur
             "The units are not cells of a grid. Give locations: a table of the unit's ids with "
             "lon and lat, or x and y."
         )
-    values = (fit.labels if term is None else fit.unit_coefs[term]).to_numpy()
+    values = fit.solution.units.labels if term is None else fit.unit_coefs[term].to_numpy()
     placed = np.isfinite(points.to_numpy(float)).all(axis=1)
     points, values = points[placed].reset_index(drop=True), values[placed]
     x, y = points.to_numpy(float).T
@@ -111,14 +111,14 @@ def draw_map(fit: Model, locations: pd.DataFrame | None, term: str | None, figur
     if tuple(str(name).casefold() for name in points) in _DEGREES:
         stretch = 1 / max(math.cos(math.radians((y.min() + y.max()) / 2)), 0.2)
     shape = stretch * np.ptp(y) / np.ptp(x) if np.ptp(x) else np.inf
-    below = drawing.legend_height(fit.n_subgroups) if term is None else 0
+    below = drawing.legend_height(fit.sizes) if term is None else 0
     figure = drawing.prepare(figure, 9, float(np.clip(8.2 * shape, 2, 6)) + 0.6 + below)
     axes = drawing.tidy(figure.subplots())
     axes.set(xlabel=drawing.literal(points.columns[0]), ylabel=drawing.literal(points.columns[1]))
     axes.set_aspect(stretch if 0.1 < shape < 10 else "auto")
 
     if term is None:
-        colours = ListedColormap([drawing.colour(subgroup) for subgroup in fit.subgroups])
+        colours = ListedColormap(list(map(drawing.colour, range(fit.n_subgroups))))
         scale = {"cmap": colours, "vmin": -0.5, "vmax": fit.n_subgroups - 0.5}
     else:
         scale = dict(zip(("vmin", "vmax"), drawing.span(values), strict=True))
@@ -137,8 +137,8 @@ def draw_map(fit: Model, locations: pd.DataFrame | None, term: str | None, figur
         if fit.n_subgroups > drawing.DISTINCT_COLOURS:
             # The unit nearest to a subgroup's median, which itself may lie in another subgroup.
             off = (points - points.groupby(values).transform("median")).pow(2).sum(axis=1)
-            middle = off.groupby(values).idxmin().reindex(fit.subgroups)
-            drawing.number_subgroups(axes, points.reindex(middle).to_numpy(float))
+            middle = off.groupby(values).idxmin().reindex(range(fit.n_subgroups))
+            drawing.number_subgroups(axes, points.reindex(middle).to_numpy(float), fit.subgroups)
     if not placed.all():
         axes.set_title(f"{(~placed).sum():,} units have no location", loc="right", size=8.5)
     return figure

@@ -219,7 +219,7 @@ def _units_json(fit: Model) -> _Markup:
         digits = 4 - int(np.log10(spread)) if 0 < spread < np.inf else 8
         rounded = column.round(3 if place == n_ids + 1 else max(digits, 0))
         columns.append(rounded.to_json(orient="values", double_precision=15))
-    colours = [drawing.colour(subgroup) for subgroup in fit.subgroups]
+    colours = [drawing.colour(subgroup) for subgroup in range(fit.n_subgroups)]
     head = json.dumps({"names": list(table.columns), "nIds": n_ids, "colours": colours})
     # With no "<" in it, nothing in the text can end the script element.
     return _Markup(f'{head[:-1]}, "columns": [{",".join(columns)}]}}'.replace("<", r"\u003c"))

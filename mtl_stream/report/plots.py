@@ -133,7 +133,7 @@ class Plots:
         if shrunk is None:
             shrunk = bool(fit.unit_estimates[terms].isna().any(axis=1).mean() > 0.5)
         table, alpha, names = self._centred(fit.unit_coefs if shrunk else fit.unit_estimates)
-        labels = fit.labels.to_numpy()
+        labels = fit.solution.units.labels
         outlying = fit.solution.units.outlying
         limits = {
             term: span(table[term].to_numpy()[~outlying], alpha[term].to_numpy()) for term in terms
@@ -142,7 +142,7 @@ class Plots:
         pairs = list(combinations(terms, 2))
         rows, across = drawing.even_columns(len(pairs) or 1, 3)
         height = {0: 3.6, 1: 5.2}.get(len(pairs), 2.9 * rows + 0.3)
-        figure = prepare(figure, 9, height + drawing.legend_height(fit.n_subgroups))
+        figure = prepare(figure, 9, height + drawing.legend_height(fit.sizes))
         all_axes = panels(figure, len(pairs) or 1, across)
         if not pairs:
             self._draw_histogram(all_axes[0], table[terms[0]], alpha[terms[0]], limits[terms[0]])
@@ -152,7 +152,7 @@ class Plots:
             drawing.scatter(axes, table[x].to_numpy(), table[y].to_numpy(), labels, 8000 / across)
             axes.set(xlabel=names[x], ylabel=names[y], xlim=limits[x], ylim=limits[y])
             drawing.cross_out(axes, crosses[x], crosses[y])
-            drawing.number_subgroups(axes, alpha[[x, y]].to_numpy())
+            drawing.number_subgroups(axes, alpha[[x, y]].to_numpy(), fit.subgroups)
 
         shown = np.all([table[term].between(*limits[term]) for term in terms], axis=0)
         title = "Units' coefficients, " + ("after pooling" if shrunk else "from their own rows")
@@ -190,14 +190,14 @@ class Plots:
         fit = self._fit
         edges = np.linspace(*limits, int(np.clip(3 * np.sqrt(len(values)), 15, 200)))
         below = np.zeros(len(edges) - 1)
-        for subgroup, own in values.dropna().groupby(fit.labels):
-            above = below + np.histogram(own, edges)[0]
+        for subgroup, own in values.groupby(fit.solution.units.labels):
+            above = below + np.histogram(own.dropna(), edges)[0]
             axes.stairs(above, edges, baseline=below, fill=True, color=colour(subgroup), lw=0)
             below = above
         top = max(below.max(), 1)
         axes.set(ylabel="units", xlim=limits, ylim=(0, 1.16 * top))
         axes.yaxis.get_major_locator().set_params(integer=True)
-        drawing.number_subgroups(axes, np.c_[means, [1.08 * top] * fit.n_subgroups])
+        drawing.number_subgroups(axes, np.c_[means, [1.08 * top] * fit.n_subgroups], fit.subgroups)
 
     @checked
     def coefficients(
@@ -221,7 +221,8 @@ class Plots:
             _draw_intervals(axes, own, [colour(subgroup) for subgroup in range(n_shown)])
             axes.set_title(literal(terms[place]), size=9.5)
             axes.locator_params(axis="x", nbins=max(3, 9 // across))
-            axes.set_yticks(range(n_shown if place % across == 0 else 0))
+            names = fit.subgroups[: n_shown if place % across == 0 else 0]
+            axes.set_yticks(range(len(names)), map(literal, names))
             axes.tick_params(axis="y", labelsize=8.5 if n_shown <= 12 else 7)
             axes.set_ylabel("subgroup" if place % across == 0 else "")
         if len(common):

@@ -60,7 +60,7 @@ def _about_the_subgroups(fit: Model) -> list[str]:
         )
     elif fit.n_subgroups > 1:
         distances = fit.separation.to_numpy() + np.diag(np.full(fit.n_subgroups, np.inf))
-        one, other = sorted(np.unravel_index(distances.argmin(), distances.shape))
+        one, other = fit.subgroups[sorted(np.unravel_index(distances.argmin(), distances.shape))]
         origin = "asked for, not found" if fit.chosen_by == "user" else "not tested for valleys"
         origin = "given, not found" if fit.method == "labels" else origin
         notes.append(
