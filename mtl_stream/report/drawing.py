@@ -13,12 +13,13 @@ from mtl_stream.extras import import_extra
 GREY = "#8a9099"
 INK = "#1f2933"
 
-# The first colours are Okabe and Ito's, which most colour-blind readers can tell apart.
+# Blue, amber, green, crimson, sky, indigo and pink. Each has its own hue or lightness, and they
+# stay apart in simulations of the three kinds of colour blindness.
 DISTINCT_COLOURS = 7
 _PALETTE = (
-    "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#d9cb21",
-    "#5d3a9b", "#8c564b", "#444444", "#98df8a", "#ff9896", "#17becf", "#b5123f",
-    "#c5b0d5", "#637939", "#ffbb78", "#1b2f6e", "#e7298a", "#a0a0a0",
+    "#2166c4", "#f0a202", "#2a9d6f", "#b5123f", "#8fd3f4", "#2b1a5e", "#cc79a7",
+    "#5c3d00", "#98df8a", "#005f5f", "#a0a0a0", "#f4c7b8", "#000000", "#8c564b",
+    "#17becf", "#e7298a", "#637939", "#9b5fe0", "#c5b0d5", "#444444",
 )  # fmt: skip
 _LONGEST_LABEL = 32
 _NUMBER_INCHES = 0.14

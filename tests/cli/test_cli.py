@@ -152,7 +152,9 @@ def test_labels_meet_ids_of_any_type(run, ids):
     labels = pd.DataFrame({"unit": ids, "region": np.where(np.arange(45) < 15, "east", "west")})
     labels[::-1].to_csv("labels.csv", index=False, sep=";")
     result, _ = run(f"fit rows.parquet '{FORMULA}' --labels labels.csv --json")
-    assert result["labels"] == {str(unit): int(place < 15) for place, unit in enumerate(ids)}
+    assert result["labels"] == {
+        str(unit): "east" if place < 15 else "west" for place, unit in enumerate(ids)
+    }
 
 
 def test_a_slip_in_the_labels_makes_no_subgroup(run, folder):
