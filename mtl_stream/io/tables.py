@@ -16,8 +16,8 @@ from mtl_stream.io.atomic import atomic_file
 from mtl_stream.io.location import Location
 
 # A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
-_FORMULA_START = r"[\s']*[-=+@]|[\t\r]"
-_NUMBER = r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+FORMULA_START = r"[\s']*[-=+@]|[\t\r]"
+NUMBER = r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 
 def table_format(file: Location, formats: Sequence[str] = (".csv", ".csv.gz", ".parquet")) -> str:
@@ -58,13 +58,13 @@ def _escaped(cells: pa.Array) -> pa.Array:
         return _escaped(cells.dictionary).take(cells.indices)
     if not is_text(cells.type):
         return cells
-    marked = pc.replace_substring_regex(cells, f"^({_FORMULA_START})", r"'\1", max_replacements=1)
-    return pc.if_else(pc.match_substring_regex(cells, f"^{_NUMBER}$"), cells, marked)
+    marked = pc.replace_substring_regex(cells, f"^({FORMULA_START})", r"'\1", max_replacements=1)
+    return pc.if_else(pc.match_substring_regex(cells, f"^{NUMBER}$"), cells, marked)
 
 
 def unescaped(cell: Any) -> Any:
     """Undo the apostrophe that a CSV file of ours puts before text such as `=1+1`."""
-    return re.sub(f"^'(?={_FORMULA_START})", "", cell) if isinstance(cell, str) else cell
+    return re.sub(f"^'(?={FORMULA_START})", "", cell) if isinstance(cell, str) else cell
 
 
 def write_csv(batches: Iterable[pa.RecordBatch], file: Any) -> None:

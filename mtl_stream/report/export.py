@@ -27,16 +27,19 @@ _TABLES = (
 )
 
 
-def units_overview(fit: Model) -> pd.DataFrame:
+def units_overview(fit: Model, places: np.ndarray | slice = slice(None)) -> pd.DataFrame:
     """Return the unit's columns, `subgroup`, its `probability`, `n_rows`, each term, `outlier`."""
-    probabilities = fit.solution.units.probabilities
+    units, ids = fit.solution.units, fit.units[places]
+    shares = np.ones((len(ids), 1)) if units.probabilities is None else units.probabilities[places]
     facts = {
-        "subgroup": fit.labels.to_numpy(),
-        "probability": np.ones(fit.n_units) if probabilities is None else probabilities.max(axis=1),
-        "n_estimates" if fit.estimates else "n_rows": fit.count,
+        "subgroup": fit.subgroups.to_numpy()[units.labels[places]],
+        "probability": shares.max(axis=1),
+        "n_estimates" if fit.estimates else "n_rows": fit.count[places],
     }
-    outlier = pd.DataFrame({"outlier": fit.solution.units.outlying})
-    return beside_ids(fit.units, pd.DataFrame(facts), fit.unit_coefs, outlier)
+    values = fit.departures.theta(units.theta[places])
+    coefs = pd.DataFrame(values, columns=list(fit.design.heterogeneous))
+    outlier = pd.DataFrame({"outlier": units.outlying[places]})
+    return beside_ids(ids, pd.DataFrame(facts), coefs, outlier)
 
 
 def effects_table(fit: Model) -> pd.DataFrame:

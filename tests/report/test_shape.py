@@ -44,7 +44,7 @@ def test_the_report(fit, tmp_path):
     page = path.read_text("utf-8")
     assert f"<td>{fit.boundaries['evidence'][0]:,.0f}</td>" in page
     assert f"<td>{np.sqrt(fit.subgroup_psi.loc[(1, 'z'), 'z']):.4g}</td>" in page
-    assert '"outlier"]' in page
+    assert '"name":"outlier"' in page
 
 
 @pytest.mark.parametrize("terms", [None, ["z"]])
