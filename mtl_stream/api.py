@@ -1,33 +1,25 @@
 """The public functions, and the `Fit` that they return."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from mtl_stream.errors import DataError, FormulaError, ModelError, MtlError
-from mtl_stream.families import is_gaussian
+from mtl_stream.errors import DataError, ModelError, MtlError
 from mtl_stream.fitting.driver import fit_model
-from mtl_stream.fitting.heterogeneity import judge_terms, plainest
+from mtl_stream.fitting.heterogeneity import judge_terms
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import StepProgress, check_progress, counting
 from mtl_stream.fitting.stability import REFITS, Stability, check_draws, refit
 from mtl_stream.fitting.supplier import SummarySupplier, Supplier
-from mtl_stream.fitting.time import supplier_of
-from mtl_stream.formula.absorbing import ManyLevelsError
-from mtl_stream.formula.bases import Constants
-from mtl_stream.formula.features import MAX_LEVELS
-from mtl_stream.formula.terms import parse_formula, without_dot
-from mtl_stream.glm.further import FurtherGlmSupplier
 from mtl_stream.glm.supplier import GlmSupplier
 from mtl_stream.glm.timed import TimedGlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.model import forecasts, inference, schema, transfer, updating
-from mtl_stream.model.record import Model, Sample
+from mtl_stream.model.record import Model
 from mtl_stream.options import checked, pick
 from mtl_stream.predict import outputs
 from mtl_stream.report import datasets, export, page, text
@@ -36,15 +28,21 @@ from mtl_stream.report.plots import Plots
 from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.checkpoint import finishing
-from mtl_stream.streaming.collecting import cell_room
-from mtl_stream.streaming.passes import Reading, open_model
-from mtl_stream.streaming.plan import local_threads
-from mtl_stream.streaming.summarize import open_rows, summarize_rows
+from mtl_stream.streaming.passes import Reading
 from mtl_stream.streaming.summarize import summarize as summarize
+from mtl_stream.streaming.summarize import summarize_rows
 from mtl_stream.streaming.tasks import Progress
 from mtl_stream.summaries.estimates import from_estimates as from_estimates
 from mtl_stream.summaries.merge import merge as merge
 from mtl_stream.summaries.summaries import Summaries
+from mtl_stream.suppliers import (
+    are_rows,
+    judge_rows,
+    open_glm,
+    open_supplier,
+    require_summaries,
+    summary_supplier,
+)
 
 
 class Fit(Model):
@@ -154,7 +152,7 @@ class Fit(Model):
                 self.family if self.unit_family is None else pd.Series(self.unit_family, self.units)
             )
         reading = replace(reading, weights=reading.weights or self.design.weights, time=self.time)
-        return _open_glm(data, self.design.formula, family, reading, self)
+        return open_glm(data, self.design.formula, family, reading, self)
 
     def _summaries(self, data: Any, reading: Reading) -> Summaries:
         """Return the summaries of other rows, which have the fit's weights unless told."""
@@ -231,110 +229,6 @@ def fit_rows(data: Any, formula: str, family: Any, reading: Reading, options: Fi
         return Fit.of(fit_model(supplier, options))
 
 
-@contextmanager
-def open_supplier(
-    data: Any, formula: str, family: Any, reading: Reading, options: FitOptions
-) -> Iterator[Supplier]:
-    """Make the first pass over the rows, and keep them open for any further one."""
-    if not is_gaussian(family):
-        if options.sigma2 is not None:
-            raise ModelError("sigma2 is for the gaussian family only. Leave it out.")
-        with _open_glm(data, formula, family, reading) as glm, ExitStack() as stack:
-            if options.holdout is not None:
-                _require_rows(options.holdout)
-                plain = replace(reading, where=None, checkpoint=None, clustered=None)
-                source = plain.open(options.holdout)
-                source.require(plain.request(glm.sample.design.formula).roles(), FormulaError)
-                glm.holdout = lambda like: stack.enter_context(
-                    _open_glm(source, like.design.formula, family, plain, like)
-                )
-            yield glm
-        return
-    if options.holdout is not None:
-        _require_summaries(options.holdout, "holdout, for a Gaussian response,")
-        columns = parse_formula(options.holdout.formula).columns()
-        options.holdout.design(without_dot(formula, columns, reading.weights, reading.time))
-        options.holdout.check_alike(reading.weights, False, "the rows")
-    cell_bytes = np.inf if reading.given("cache") else cell_room()
-    with open_rows(data, formula, reading, None, cell_bytes) as read:
-        with (stages := Stages()).measure("stream"):
-            summaries = read(())
-        # A cache is there so that the rows are not read again.
-        again = None if reading.cache else read
-        yield supplier_of(
-            summaries, summaries.design(), stages, local_threads(reading.threads), again
-        )
-
-
-def summary_supplier(summaries: Summaries, formula: str | None, options: FitOptions) -> Supplier:
-    design, holdout = summaries.design(formula), options.holdout
-    if holdout is not None:
-        _require_summaries(holdout, "holdout, for a Gaussian response,")
-        summaries.check_alike(holdout.weights, holdout.estimates, "the held-out ones")
-    return supplier_of(summaries, design, Stages(), local_threads(None))
-
-
-@contextmanager
-def _open_glm(
-    data: Any,
-    formula: str,
-    family: Any,
-    reading: Reading,
-    like: Sample | None = None,
-) -> Iterator[GlmSupplier]:
-    for name in reading.given("cache"):
-        raise ModelError(f"{name} is for the gaussian family only. Leave it out.")
-    _require_rows(data)
-    if len(parse_formula(formula).blocks) > 1:
-        raise FormulaError(
-            "The unit's terms are always correlated in this family. Write one | bar."
-        )
-    if reading.time and not (isinstance(family, str) and family in ("binomial", "poisson")):
-        raise ModelError(
-            "time is for the gaussian, binomial and poisson families. With a time, poisson "
-            "serves for counts that vary more, since their excess counts as drift."
-        )
-    constants: Constants | None
-    constants, most = (like.design.constants, 0) if like else (None, MAX_LEVELS)
-    while True:
-        with open_model(data, formula, reading, constants, summarised=True) as (rows, request):
-            kind = FurtherGlmSupplier if request.keys or request.clustered else GlmSupplier
-            try:
-                supplier = (TimedGlmSupplier if request.time else kind)(
-                    rows, replace(request, absorbs=most), family, like
-                )
-            except ManyLevelsError as error:
-                formula, constants = error.args[0], request.constants
-                continue
-            yield supplier
-            return
-
-
-def _require_rows(data: Any) -> None:
-    if isinstance(data, Summaries):
-        raise ModelError("A binary or count response has no summaries. Give the rows themselves.")
-
-
-def _are_rows(data: Any, formula: str | None, family: Any, reading: Reading, caller: str) -> bool:
-    """Tell rows, which need a formula, from summaries, which take no option of reading."""
-    if not isinstance(data, Summaries):
-        if formula is None:
-            raise MtlError(f"{caller} takes Summaries, or else rows with a formula.")
-        return True
-    given = reading.given("weights", "where", "checkpoint")
-    for name in given if is_gaussian(family) else ["family"]:
-        raise MtlError(f"{name} needs the rows, and {caller} was given summaries.")
-    return False
-
-
-def _require_summaries(summaries: Any, caller: str) -> None:
-    if not isinstance(summaries, Summaries):
-        raise MtlError(
-            f"{caller} takes Summaries, not a {type(summaries).__name__}. For rows call "
-            "fit(data, formula) or summarize, and for saved summaries load(path)."
-        )
-
-
 @checked
 def fuse(
     summaries: Summaries,
@@ -396,7 +290,7 @@ def fuse(
     >>> fuse(mtl.summarize(rows, formula), n_subgroups=1).sizes.tolist()
     [30]
     """
-    _require_summaries(summaries, "fuse")
+    require_summaries(summaries, "fuse")
     options = pick(FitOptions, locals() | {"search_progress": progress})
     return Fit.of(fit_model(summary_supplier(summaries, formula, options), options))
 
@@ -444,7 +338,7 @@ def stability(
     check_draws(refits, seed)
     check_progress(progress)
     opened: AbstractContextManager[Supplier]
-    if _are_rows(summaries, formula, family, reading, "stability"):
+    if are_rows(summaries, formula, family, reading, "stability"):
         opened = open_supplier(summaries, formula or "", family, reading, options)
     else:
         opened = nullcontext(summary_supplier(summaries, formula, options))
@@ -483,22 +377,10 @@ def heterogeneity(
     True
     """
     reading = pick(Reading, locals())
-    if not _are_rows(summaries, formula, family, reading, "heterogeneity"):
+    if not are_rows(summaries, formula, family, reading, "heterogeneity"):
         return Heterogeneity(*judge_terms(summaries, formula))
     with finishing(checkpoint, storage_options):
         return judge_rows(summaries, formula or "", family, reading)
-
-
-def judge_rows(data: Any, formula: str, family: Any, reading: Reading) -> Heterogeneity:
-    if is_gaussian(family):
-        return Heterogeneity(*judge_terms(summarize_rows(data, formula, reading), None))
-    if reading.time:
-        raise ModelError("heterogeneity cannot allow for drift. Leave time out.")
-    source = reading.open(data)
-    formula = plainest(parse_formula(without_dot(formula, source.names, reading.weights)))
-    with _open_glm(source, formula, family, reading) as glm:
-        fit_model(glm, FitOptions(max_subgroups=1))
-        return Heterogeneity(*glm.judge_terms())
 
 
 @checked

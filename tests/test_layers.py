@@ -11,8 +11,8 @@ PACKAGE = Path(mtl_stream.__file__).parent
 # Each part may import those before it. `streaming` makes summaries and `fitting` makes a model, so
 # each follows that record's definition. `__init__` loads the public names on first use.
 ORDER = """errors extras memory options accelerate families stages columns io formula sources
-summaries streaming mixed further drift fusion mixture model fitting predict glm ipd report api
-comparison sklearn datasets cli __main__ __init__""".split()  # noqa: SIM905
+summaries streaming mixed further drift fusion mixture model fitting predict glm ipd report
+suppliers api comparison sklearn datasets cli __main__ __init__""".split()  # noqa: SIM905
 ARRAYS_ONLY = {"mixed", "fusion", "mixture"}
 
 # Optional, or slow to import and needed by few runs. Only these are imported inside a function.

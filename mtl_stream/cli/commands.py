@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import mtl_stream as mtl
 from mtl_stream import datasets
-from mtl_stream.api import judge_rows, open_supplier, summary_supplier
 from mtl_stream.cli import payloads
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
@@ -37,6 +36,7 @@ from mtl_stream.sources.paths import names_a_table
 from mtl_stream.streaming.checkpoint import finishing
 from mtl_stream.streaming.passes import Reading
 from mtl_stream.streaming.summarize import summarize_rows
+from mtl_stream.suppliers import judge_rows, open_supplier, summary_supplier
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
 

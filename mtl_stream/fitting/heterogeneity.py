@@ -13,10 +13,11 @@ from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.inspection import Inspection
 from mtl_stream.fitting.options import FitOptions, check_size
 from mtl_stream.fitting.time import supplier_of
+from mtl_stream.formula.algebra import Term
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import INTERCEPT
 from mtl_stream.formula.spelling import spell
-from mtl_stream.formula.terms import Formula, Term
+from mtl_stream.formula.terms import Formula
 from mtl_stream.mixed.basis import CollinearError
 from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.varying import eliminate

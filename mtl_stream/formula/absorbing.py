@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import pandas as pd
 
+from mtl_stream.formula.algebra import Term
 from mtl_stream.formula.categories import is_category
 from mtl_stream.formula.syntax import Node, parse
-from mtl_stream.formula.terms import AUTOMATIC, Formula, Further, Term, parse_formula
+from mtl_stream.formula.terms import AUTOMATIC, Formula, Further, parse_formula
 
 # A unit's summary grows as the square of the columns: 15 kB at this many. Weeks of a year fit.
 MOST_EXPANDED = 60

@@ -8,12 +8,13 @@ from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, suggest
 from mtl_stream.formula.absorbing import absorbed
+from mtl_stream.formula.algebra import Term
 from mtl_stream.formula.bases import Constants, is_curve
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
 from mtl_stream.formula.syntax import Node, parse
-from mtl_stream.formula.terms import Formula, Term, parse_formula, spell_term
+from mtl_stream.formula.terms import Formula, parse_formula, spell_term
 
 # For each column that adds nothing, the multiples of earlier ones that make it.
 Aliases = Mapping[str, Mapping[str, float]]

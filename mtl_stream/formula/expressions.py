@@ -16,18 +16,24 @@ from mtl_stream.columns.blocks import (
     Block,
     Coded,
     Column,
-    ModelDates,
     Ordered,
     decoded,
-    in_use,
     length,
     missing,
     take,
 )
 from mtl_stream.columns.spelling import plain, plain_all
 from mtl_stream.errors import DataError, FormulaError, suggest
-from mtl_stream.formula.model_dates import count_days, count_years, fields_of
 from mtl_stream.formula.syntax import Node, parse
+from mtl_stream.formula.values import (
+    by_level,
+    calendar_field,
+    date_field,
+    floats,
+    from_text,
+    numbers,
+    times,
+)
 
 _ARITHMETIC: dict[str, Any] = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide},
@@ -44,7 +50,6 @@ _MATH: dict[str, Any] = {
     **{"round": np.rint, "ceiling": np.ceil, "pmin": np.minimum, "pmax": np.maximum},
 }
 _CALENDAR = ("year", "quarter", "month", "day", "dayofyear", "weekday", "hour")
-_IN_PANDAS = {"order": "values", "dayofyear": "day_of_year", "weekday": "day_of_week"}
 _ARITY = {
     **{name: function.nin for name, function in _MATH.items()},
     **dict.fromkeys((*_CALENDAR, "I", "as.numeric", "is.na", "isna"), 1),
@@ -56,9 +61,6 @@ _WHOLE_COLUMN = {
 }
 TIME = "as time"  # a function that no formula can spell
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
-_DATED, _QUARTER = re.compile(r"\s*\d{4}[-Q]"), re.compile(r"^(\d{4})-?Q([1-4])$")
-_RANGE_END = re.compile(r"/\d{4}-\d\d-\d\d$")  # as pandas spells a week
-_QUOTE_IT = "Mend that value, or compare text with quoted text, as in I(answer == 'yes')."
 
 
 def check(tree: Node) -> Node:
@@ -123,106 +125,6 @@ def spelled_columns(tree: Node) -> set[str]:
     return found
 
 
-def _by_level(column: Coded, function: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """Apply `function` once to each value in use, and spread the results over the rows."""
-    used, results = in_use(column), np.full(len(column.values) + 1, np.nan)
-    if used.any():
-        results[:-1][used] = function(column.values[used])
-    return results[column.codes]
-
-
-def _from_text(
-    values: Any, convert: Callable[[Any], Any], wanted: str, node: Node, remedy: str = _QUOTE_IT
-) -> Any:
-    try:
-        return convert(values)
-    except (ValueError, TypeError):
-        for value in np.ravel(np.asarray(values, object)):
-            try:
-                convert(np.array([value], object))
-            except (ValueError, TypeError):
-                break
-        raise DataError(f"{node.name} needs {wanted}, but meets {value!r}. {remedy}") from None
-
-
-def numbers(value: Any, node: Node) -> Any:
-    """Return `value` as numbers of any type. Text that spells numbers is read as such.
-
-    A date is its days since 1970, and a duration its days.
-    """
-    if isinstance(value, Coded):
-        return _by_level(value, lambda levels: numbers(levels, node))
-    kind = np.asarray(value).dtype.kind
-    if kind in "Mm":
-        return (value - np.datetime64(0, "D") if kind == "M" else value) / np.timedelta64(1, "D")
-    if kind in "OUT":
-        return _from_text(value, lambda text: np.asarray(text, np.float64), "numbers", node)
-    return value
-
-
-def _floats(value: Any, node: Node) -> Any:
-    return np.asarray(numbers(value, node), np.float64)
-
-
-def _dates(value: Any, node: Node) -> pd.DatetimeIndex:
-    values = np.atleast_1d(value)
-    if values.dtype.kind == "M":
-        return pd.DatetimeIndex(values)
-    if values.dtype.kind not in "OUT":
-        raise DataError(f"{node.name} needs dates, but meets numbers.")
-
-    def convert(text: np.ndarray) -> pd.DatetimeIndex:
-        return pd.to_datetime(text, format="ISO8601", utc=True).tz_localize(None)
-
-    return _from_text(values.astype(object), convert, "dates written as 2020-01-31", node)
-
-
-def _date_field(values: list[Any], field: str, node: Node) -> list[np.ndarray]:
-    """Return a field of each array of dates. The field "order" is one by which they compare."""
-    try:
-        name = _IN_PANDAS.get(field, field)
-        return [np.asarray(getattr(_dates(value, node), name)) for value in values]
-    except DataError:
-        found = [(fields_of(value) or {}).get(field) for value in values]
-        if any(each is None for each in found):
-            raise
-        return found  # type: ignore[return-value]
-
-
-def _calendar(value: Any, node: Node) -> np.ndarray:
-    if isinstance(value, ModelDates) and node.value in ("dayofyear", "weekday"):
-        return _by_level(
-            value, lambda days: count_days(days, value.calendar, node.value, node.name)
-        )
-    if isinstance(value, Coded):
-        return _by_level(value, lambda levels: _calendar(levels, node))
-    return _date_field([value], node.value, node)[0]
-
-
-def _first_days(text: np.ndarray) -> np.ndarray:
-    """Return the dates that text spells. A month, a quarter or a week stands for its first day."""
-    dates = pd.Series(text, dtype=str).str.strip().str.replace(_RANGE_END, "", regex=True)
-    dates = dates.str.replace(_QUARTER, lambda m: f"{m[1]}-{3 * int(m[2]) - 2:02}", regex=True)
-    return pd.to_datetime(dates.to_numpy(), format="ISO8601", utc=True).tz_localize(None).to_numpy()
-
-
-def _time(value: Any, node: Node) -> np.ndarray:
-    """Return times as numbers or as dates. Those of a model's calendar are in years."""
-    if isinstance(value, Coded):
-        used = in_use(value)
-        levels = value.values[used]
-        if isinstance(value, ModelDates):
-            levels = count_years(levels, value.calendar, node.name)
-        found = pd.Series(_time(levels, node), np.flatnonzero(used))
-        return found.reindex(range(len(used) + 1)).to_numpy()[value.codes]
-    if value.dtype.kind in "OUT":
-        is_dated = len(value) and _DATED.match(str(value[0]))
-        convert = _first_days if is_dated else lambda text: np.asarray(text, np.float64)
-        wanted = "numbers, or dates written as 2020-01-31, 2020-01 or 2020Q1"
-        value = _from_text(value, convert, wanted, node, "Mend that value, or convert the column.")
-    return value.astype("M8[us]", copy=False) if value.dtype.kind == "M" else numbers(value, node)
-
-
 def _unless(absent: Any, result: Any) -> Any:
     return np.where(absent, np.nan, result) if absent.any() else result
 
@@ -234,7 +136,7 @@ def _has_own_order(value: Any) -> bool:
 def _ranks(value: Any, order: Ordered, node: Node) -> Any:
     """Return the places of text, or of a column of it, in the order of a category."""
     if isinstance(value, Coded):
-        return _by_level(value, lambda levels: _ranks(levels, order, node))
+        return by_level(value, lambda levels: _ranks(levels, order, node))
     wanted, levels = plain_all(np.atleast_1d(value).astype(object)), plain_all(order.values)
     places = pd.Series(range(len(levels)), levels).groupby(level=0).min().reindex(wanted)
     if places.isna().any():
@@ -257,16 +159,16 @@ def _compare(op: str, left: Any, right: Any, node: Node) -> Any:
     ):
         left, right = _ranks(left, order, node), _ranks(right, order, node)
     if isinstance(left, Coded) and np.ndim(right) == 0 and not isinstance(right, Coded):
-        return _by_level(left, lambda levels: _compare(op, levels, right, node))
+        return by_level(left, lambda levels: _compare(op, levels, right, node))
     if isinstance(right, Coded) and np.ndim(left) == 0 and not isinstance(left, Coded):
-        return _by_level(right, lambda levels: _compare(op, left, levels, node))
+        return by_level(right, lambda levels: _compare(op, left, levels, node))
     absent = missing(left) | missing(right)
     if absent.all():
         return np.full(absent.shape, np.nan)
     sides = [decoded(side) for side in (left, right)]
     kinds = {np.asarray(side).dtype.kind for side in sides}
     if "M" in kinds or any(isinstance(side, str) and _DATE.fullmatch(side) for side in sides):
-        sides = _date_field(sides, "order", node)
+        sides = date_field(sides, "order", node)
     elif kinds <= set("OUT"):
         sides = [plain(side) if isinstance(side, str) else plain_all(side) for side in sides]
     else:
@@ -277,13 +179,13 @@ def _compare(op: str, left: Any, right: Any, node: Node) -> Any:
 def _exact_numbers(value: Any, node: Node) -> Any:
     """As `numbers`, but text that spells long integers does not pass through floats."""
     if np.asarray(value).dtype.kind in "OUT":
-        return _from_text(value, pd.to_numeric, "numbers", node)
+        return from_text(value, pd.to_numeric, "numbers", node)
     return numbers(value, node)
 
 
 def _member(value: Any, options: list[Any], node: Node) -> Any:
     if isinstance(value, Coded):
-        return _by_level(value, lambda levels: _member(levels, options, node))
+        return by_level(value, lambda levels: _member(levels, options, node))
     alike = {"i": int, "O": str}.get(np.asarray(value).dtype.kind)
     if all(type(option) is alike and not _DATE.fullmatch(str(option)) for option in options):
         return pd.Index(plain_all(np.atleast_1d(value))).isin(plain_all(options))
@@ -310,7 +212,7 @@ def _both(left: Any, right: Any) -> Any:
 
 
 def _arithmetic(function: Callable[..., Any], values: list[Any], node: Node) -> Any:
-    values = [_floats(value, node) for value in values]
+    values = [floats(value, node) for value in values]
     result = function(*values)
     # An undefined result such as log(-1) is reported as infinite: NaN would drop the row quietly.
     if node.op == "^" or np.isnan(result).any():
@@ -329,11 +231,11 @@ def _call(node: Node, values: list[Any]) -> Any:
     if node.value in _MATH:
         return _arithmetic(_MATH[node.value], values, node)
     if node.value in _CALENDAR:
-        return _calendar(values[0], node)
+        return calendar_field(values[0], node)
     if node.value == TIME:
-        return _time(values[0], node)
+        return times(values[0], node)
     if node.value == "ifelse":
-        test, yes, no = _truth(values[0], node), *(_floats(value, node) for value in values[1:])
+        test, yes, no = _truth(values[0], node), *(floats(value, node) for value in values[1:])
         return _unless(missing(test), np.where(test == 1, yes, no))
     if node.value == "I":
         return values[0]

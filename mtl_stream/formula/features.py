@@ -13,11 +13,13 @@ from mtl_stream.columns.blocks import Block, Coded, Column, Ordered, length, mis
 from mtl_stream.columns.numbering import Numbering, key_type
 from mtl_stream.columns.spelling import plain, respelt
 from mtl_stream.errors import DataError, LimitError
+from mtl_stream.formula.algebra import Term, check_width
 from mtl_stream.formula.bases import Constants, call_of, evaluate_basis, is_basis, row_wise
 from mtl_stream.formula.categories import content, is_category
-from mtl_stream.formula.expressions import evaluate, numbers, operate
+from mtl_stream.formula.expressions import evaluate, operate
 from mtl_stream.formula.syntax import Node
-from mtl_stream.formula.terms import Formula, Term, check_width
+from mtl_stream.formula.terms import Formula
+from mtl_stream.formula.values import numbers
 
 INTERCEPT = "Intercept"
 MAX_LEVELS = 200

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from mtl_stream.formula.algebra import Term
 from mtl_stream.formula.syntax import Node, quote
-from mtl_stream.formula.terms import Further, Term, spell_term, spell_terms
+from mtl_stream.formula.terms import Further, spell_term, spell_terms
 
 
 def spell(

@@ -3,20 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import chain, product
+from itertools import chain
 
 from mtl_stream.errors import FormulaError, LimitError
-from mtl_stream.formula.bases import check_scaled, columns_of, is_basis, unsettled
+from mtl_stream.formula.algebra import EXAMPLE, Term, by_column, distinct, sum_terms, summands
+from mtl_stream.formula.bases import check_scaled, unsettled
 from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.expressions import TIME, check
 from mtl_stream.formula.syntax import Node, column, parse, quote, replace_dots
 
-MAX_COLUMNS = 500
-
-# The factors that are multiplied together. The intercept has none.
-Term = tuple[Node, ...]
-
-_EXAMPLE = "y ~ x + (1 + z | unit)"
 AUTOMATIC = "absorbed"  # as `absorb`, but added by a pass and not written by the user
 
 # The expressions whose values, taken together, name a level.
@@ -91,7 +86,7 @@ class Formula:
     def terms(self) -> list[Term]:
         """Every term but the intercept."""
         slopes = (term for each in self.further for term in each.terms)
-        return _distinct(term for term in (*self.heterogeneous, *self.common, *slopes) if term)
+        return distinct(term for term in (*self.heterogeneous, *self.common, *slopes) if term)
 
     def keys(self, clustered: Sequence[str] = (), time: str | None = None) -> list[Key]:
         """Return what tells a unit's rows apart in cells: time, further factors and clusters."""
@@ -139,89 +134,6 @@ def _as_set(terms: Iterable[Term]) -> frozenset[frozenset[Node]]:
     return frozenset(map(frozenset, terms))
 
 
-def check_width(n_columns: int) -> None:
-    if n_columns > MAX_COLUMNS:
-        raise LimitError(
-            f"The formula makes {n_columns:,} or more columns, and the limit is {MAX_COLUMNS}. "
-            "Use fewer terms, interactions or category levels."
-        )
-
-
-def _distinct(terms: Iterable[Term]) -> list[Term]:
-    found: dict[frozenset[Node], Term] = {}
-    for term in terms:
-        found.setdefault(frozenset(term), tuple(dict.fromkeys(term)))
-        check_width(len(found))
-    return list(found.values())
-
-
-def _interact(left: list[Term], right: list[Term]) -> list[Term]:
-    return _distinct(a + b for a in left for b in right)
-
-
-def _summands(node: Node, added: bool = True) -> list[tuple[Node, bool]]:
-    """Flatten a sum into its parts, each with whether it is added or removed."""
-    if node.op not in ("+", "-", "()") or node.args[0].op in ("|", "||"):
-        return [(node, added)]
-    signs = [added] * (len(node.args) - 1) + [added != (node.op == "-")]
-    return [
-        part for arg, sign in zip(node.args, signs, strict=True) for part in _summands(arg, sign)
-    ]
-
-
-def _sum(parts: list[tuple[Node, bool]], terms: list[Term]) -> list[Term]:
-    for node, added in parts:
-        if node.op == "literal" and node.value in (0, 1, -1):
-            changed: list[Term] = [()]
-            added = added == (node.value == 1)
-        else:
-            changed = _expand(node)
-        removed = set() if added else set(map(frozenset, changed))
-        terms = [term for term in _distinct(terms + changed) if frozenset(term) not in removed]
-    return terms
-
-
-def _expand(node: Node) -> list[Term]:
-    """Return the terms that a part of a sum stands for."""
-    if any(inner.op in ("|", "||") for inner in (node, *node.args)) and node.op != "call":
-        raise FormulaError(f"The part with the bar is added on its own, as in {_EXAMPLE}.")
-    if any(inner.calls("absorb") for inner in node.walk()):
-        raise FormulaError(f"absorb() is added on its own, not as part of {node.text}.")
-    if node.op in ("+", "-", "()"):
-        return _sum(_summands(node), [])
-    if node.op in (":", "*", "/"):
-        left, right = map(_expand, node.args)
-        if node.op == "/":
-            return _distinct(left + _interact([sum(left, ())], right))
-        return _distinct((left + right if node.op == "*" else []) + _interact(left, right))
-    if node.op == "^" and isinstance(power := node.args[1].value, int) and power > 0:
-        terms = base = _expand(node.args[0])
-        for _ in range(min(power, len(base)) - 1):
-            terms = _distinct(terms + _interact(terms, base))
-        if len(base) > 1:
-            return terms
-    if node.op == "column" and node.text == ".":
-        return [(node,)]  # until `without_dot` knows the columns
-    if is_basis(node):
-        return [(node,)]
-    if node.op not in ("column", "call"):
-        raise FormulaError(
-            f"{node.text} is not a term. Write arithmetic and comparisons inside I(), as in "
-            "I(x^2), and an awkward column name in `backticks`."
-        )
-    check_scaled(content(node))
-    return [(node,)]
-
-
-def _by_column(terms: list[Term]) -> list[Term]:
-    """Give each column of a polynomial or a spline a term of its own."""
-    return _distinct(
-        each
-        for term in terms
-        for each in product(*(columns_of(node) if is_basis(node) else [node] for node in term))
-    )
-
-
 def _levels(node: Node) -> list[tuple[Node, ...]]:
     """Return the factors that the right side of a bar names. Of `a / b`, the inner one is first."""
     if node.op == "()":
@@ -242,12 +154,12 @@ def _levels(node: Node) -> list[tuple[Node, ...]]:
 
 def _bars(node: Node) -> list[Further]:
     """Return the uncorrelated parts of one bar."""
-    terms = _sum(_summands(node.args[0]), [()])
+    terms = sum_terms(summands(node.args[0]), [()])
     if not terms:
         raise FormulaError(f"({node.text}) has no term that differs between units. Add one.")
     blocks = [[term] for term in terms] if node.op == "||" else [terms]
     return [
-        Further(written, tuple(sorted(_by_column(block), key=len)), random=True)
+        Further(written, tuple(sorted(by_column(block), key=len)), random=True)
         for written in _levels(node.args[1])
         for block in blocks
     ]
@@ -260,7 +172,7 @@ def _absorbed(call: Node) -> list[Further]:
             f"Cannot read {call.text}. Write absorb(week) for an effect of each level, absorb(a:b) "
             "for each pair, or absorb(x | week) for a slope."
         )
-    terms = _by_column(_sum(_summands(inner.args[0]), [])) if inner.op == "|" else [()]
+    terms = by_column(sum_terms(summands(inner.args[0]), [])) if inner.op == "|" else [()]
     if not terms:
         raise FormulaError(f"{call.text} has no term that differs between levels. Add one.")
     return [Further(found[0], (term,), random=False) for term in terms]
@@ -293,14 +205,14 @@ def _refuse_repeats(parts: list[Further]) -> None:
 def _parse_formula(text: str) -> Formula:
     tree = parse(text)
     if tree.op != "~":
-        raise FormulaError(f"{text!r} has no '~'. A formula reads {_EXAMPLE}.")
+        raise FormulaError(f"{text!r} has no '~'. A formula reads {EXAMPLE}.")
     response, right = tree.args
     failures = None
     if response.calls("cbind") and len(response.args) == 2:
         response, failures = response.args[0], check(response.args[1])
 
     bars, absorbed, offsets, outside = [], [], [], []
-    for node, added in _summands(right):
+    for node, added in summands(right):
         if added and node.op == "()":
             bars += _bars(node.args[0])
         elif added and node.calls("absorb", AUTOMATIC):
@@ -311,7 +223,7 @@ def _parse_formula(text: str) -> Formula:
             outside.append((node, added))
     if not bars:
         raise FormulaError(
-            f"{text!r} needs a part in brackets that names the unit, as in {_EXAMPLE}. "
+            f"{text!r} needs a part in brackets that names the unit, as in {EXAMPLE}. "
             "For a unit of several columns, write (1 + z | store:brand)."
         )
     for node in (unit := bars[0].key):
@@ -324,7 +236,7 @@ def _parse_formula(text: str) -> Formula:
     own = [bar for bar in bars if set(bar.key) == set(unit)]
     inside = [term for bar in own for term in bar.terms]
     taken = set(map(frozenset, inside))
-    written = _by_column(_sum(outside, [()]))
+    written = by_column(sum_terms(outside, [()]))
     common = [
         term
         for term in written
@@ -356,7 +268,7 @@ def parse_formula(text: str) -> Formula:
     (['b', 'a:b'], ('store', 'brand'))
     """
     if not isinstance(text, str):
-        raise FormulaError(f"The formula is text such as {_EXAMPLE!r}, not {type(text).__name__}.")
+        raise FormulaError(f"The formula is text such as {EXAMPLE!r}, not {type(text).__name__}.")
     try:
         return _parse_formula(text)
     except RecursionError:
@@ -383,4 +295,4 @@ def require_one_bar(text: str, subject: str) -> None:
     """Refuse further factors and uncorrelated terms, which `subject` cannot fit."""
     formula = parse_formula(text)
     for part in [*(each.text for each in formula.further), *["||"] * (len(formula.blocks) > 1)]:
-        raise FormulaError(f"{subject} cannot fit {part}. Use one plain bar, as in {_EXAMPLE}.")
+        raise FormulaError(f"{subject} cannot fit {part}. Use one plain bar, as in {EXAMPLE}.")

@@ -12,9 +12,10 @@ from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError
 from mtl_stream.families import BINOMIAL, COUNTS, GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
-from mtl_stream.formula.expressions import evaluate, evaluate_numbers, numbers
+from mtl_stream.formula.expressions import evaluate, evaluate_numbers
 from mtl_stream.formula.features import label
 from mtl_stream.formula.terms import Formula
+from mtl_stream.formula.values import numbers
 from mtl_stream.streaming.rows import RowReader, Rows, unusable_weights
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_stream.formula.terms import Term, key_name
+from mtl_stream.formula.algebra import Term
+from mtl_stream.formula.terms import key_name
 from mtl_stream.model.further import level_names
 from mtl_stream.model.record import Model
 
