@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mtl_stream.model.record import Model
+from mtl_stream.model.traits import traits
 from mtl_stream.report import drawing, maps
 from mtl_stream.report.markup import Markup, scrolling, tag, to_base64
 from mtl_stream.report.plots import Plots
@@ -15,6 +17,7 @@ _PHONE_INCHES = 3.9
 _PIXELS_PER_INCH = 90  # 3.9 inches fill a 390 px screen, and 8.5 point text is 10.6 px high
 _PHONE_DPI = 2 * _PIXELS_PER_INCH  # a phone has two or more dots to a pixel
 _PANEL_INCHES = 1.3  # the least width in which a panel's ticks stay apart
+_GAP_INCHES = 0.15  # between panels
 _STACKED_INCHES = 2.3  # the height of a panel above another
 _LINE_INCHES = 0.2
 _LEGEND_LETTERS = 48  # across a phone
@@ -23,16 +26,19 @@ _KEY_LETTERS = 5  # the room of a legend's colour and gap
 
 def _plots(fit: Model, locations: pd.DataFrame | None, clustered: bool | None) -> Iterator[Any]:
     """Yield each figure with its caption, the one that says most to a newcomer first."""
-    plot, parted = Plots(fit), fit.n_subgroups > 1
+    plot, parted, terms = Plots(fit), fit.n_subgroups > 1, fit.design.heterogeneous
     if locations is not None or maps.has_map(fit):
         if parted:
             yield plot.map(locations), "Where the subgroups lie."
         else:  # a map of the one subgroup would be of one colour
-            term = fit.design.heterogeneous[-1]
-            yield plot.map(locations, term=term), f"Each unit's coefficient of {term}."
+            yield plot.map(locations, term=terms[-1]), f"Each unit's coefficient of {terms[-1]}."
+    elif len(terms) > 2:  # a panel for every pair is too much to open with
+        best = np.sort(np.argsort(-traits(fit).distance.max(axis=0), kind="stable")[:2])
+        one, other = (terms[place] for place in best)
+        yield plot.units([one, other]), f"The units by their coefficients of {one} and {other}."
     yield (
         plot.units(),
-        "The units by subgroup. A circled number marks a subgroup's mean."
+        "The units by subgroup. A label marks each subgroup's mean."
         if parted
         else "The units around their common mean, which is circled.",
     )
@@ -70,6 +76,18 @@ def _narrow_legends(figure: Any) -> float:
     return taller
 
 
+def _least_width(figure: Any, panels: list[Any], across: int) -> float:
+    """Return the inches that a row of panels needs for its titles and the labels at its left."""
+    titles = [
+        axes.title.get_window_extent().width / figure.dpi
+        for axes in panels
+        if axes.get_gridspec().ncols == across > 1
+    ]
+    boxes = [(axes.bbox, axes.yaxis.get_tightbbox()) for axes in panels]
+    labels = max((own.x0 - box.x0 for own, box in boxes if box), default=0) / figure.dpi
+    return labels + across * (max([_PANEL_INCHES, *titles]) + _GAP_INCHES)
+
+
 def _narrow(figure: Any) -> float:
     """Lay a figure out anew for a phone, with text of the same size. Return its width in inches.
 
@@ -87,7 +105,7 @@ def _narrow(figure: Any) -> float:
         for place, axes in enumerate(panels):
             axes.set_subplotspec(grid[place])
         across, height = 1, _STACKED_INCHES * len(panels)
-    narrow = max(_PHONE_INCHES, _PANEL_INCHES * across)
+    narrow = max(_PHONE_INCHES, _least_width(figure, panels, across))
     if len(panels) == 1:  # keep its shape, beside the room for its labels and legend
         height = min(height, height * narrow / width + _STACKED_INCHES / 2)
     for axes in panels:

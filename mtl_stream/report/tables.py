@@ -129,7 +129,7 @@ def dropped(fit: Model) -> list[Markup]:
         ids = lost[:_MOST_ROWS].to_frame().astype(str).to_numpy()
         more = f" and {len(lost) - len(ids):,} more; lost_units has all" * (len(lost) > len(ids))
         names = ", ".join(map(":".join, ids))
-        gone = f"{plain.counted(len(lost), 'unit')} lost every row, and so any place in the fit."
+        gone = f"{plain.counted(len(lost), 'unit')} lost every row and left the fit."
         parts.append(tag("p", f"{gone} By {':'.join(fit.design.units)}: {names}{more}."))
     return parts
 

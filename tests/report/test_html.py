@@ -208,6 +208,30 @@ def test_one_population_has_no_columns_of_subgroups(running, tmp_path):
     assert running.each("#dropped, #features, #plots") == []
 
 
+def test_given_names_stay_in_the_list_and_its_download(running, tmp_path):
+    names = pd.Series(np.array(["=north", "<b>south", "west"])[np.arange(45) % 3])
+    mtl.fit(draw(), FORMULA, labels=names).report(tmp_path / "named.html", plots=False)
+    running.open(tmp_path / "named.html")
+    assert running.column("subgroup") == [f"● {name}" for name in names[:20]]
+    assert set(running.each("#subgroup option")[1:]) == set(names)
+    rows = running.download("units.csv")[1:4]
+    assert [row[1] for row in rows] == ["'=north", "<b>south", "west"]
+
+
+def test_on_a_phone_panels_are_stacked_or_keep_room_for_their_titles():
+    long = "average weekly discount in cents"
+    rows = draw().rename(columns={"z": long})
+    fit = mtl.fit(rows, f"y ~ (1 + x + `{long}` | unit)", labels=pd.Series(np.arange(45) % 3))
+    lead, pairs, intervals = (figure for figure, _ in pictures._plots(fit, None, None))
+    assert [axes.get_ylabel() for axes in lead.axes] == [long]
+    assert pictures._narrow(pairs) == pictures._PHONE_INCHES
+    assert [axes.get_subplotspec().get_geometry()[:2] for axes in pairs.axes] == [(3, 1)] * 3
+    pictures._narrow(intervals)
+    intervals.draw_without_rendering()
+    edges = np.ravel([axes.title.get_window_extent().intervalx for axes in intervals.axes])
+    assert (np.diff([0, *edges, intervals.bbox.width]) > 0).all()
+
+
 def test_the_notebook_shows_the_answer_as_text(fit):
     html = fit._repr_html_()
     assert answer(fit) in html

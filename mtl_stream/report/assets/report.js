@@ -94,7 +94,7 @@ function element(name, ...children) {
 function content(column, row) {
   const value = column.values[row];
   if (value === null) return "\u2013";
-  if (column.kind === "id") return value;
+  if (column.kind === "id") return element("span", value);
   if (column.kind === "flag") return value ? "yes" : "";
   if (column.kind !== "subgroup") return (column.format ??= numberFormat(column))(value);
   const [name, colour] = subgroups[value];
