@@ -10,7 +10,7 @@ PACKAGE = Path(mtl_stream.__file__).parent
 
 # Each part may import those before it. `streaming` makes summaries and `fitting` makes a model, so
 # each follows that record's definition. `__init__` loads the public names on first use.
-ORDER = """errors extras memory options accelerate families stages columns io formula sources
+ORDER = """errors extras memory options blas accelerate families stages columns io formula sources
 summaries streaming mixed further drift fusion mixture model fitting predict glm ipd report
 suppliers api comparison sklearn datasets cli __main__ __init__""".split()  # noqa: SIM905
 ARRAYS_ONLY = {"mixed", "fusion", "mixture"}
@@ -19,7 +19,7 @@ ARRAYS_ONLY = {"mixed", "fusion", "mixture"}
 LATE = """xarray zarr distributed matplotlib polars tqdm pyarrow.parquet dask.array scipy.sparse
 scipy.optimize numba.core mtl_stream.cli.commands mtl_stream.sources.parquet_file
 mtl_stream.sources.xarray_data mtl_stream.sources.zarr_store aiohttp
-mtl_stream.io.web mtl_stream.formula.kernels scipy.interpolate""".split()  # noqa: SIM905
+mtl_stream.io.web mtl_stream.formula.kernels scipy.interpolate threadpoolctl""".split()  # noqa: SIM905
 
 TREES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_text())

@@ -1,7 +1,10 @@
 """Find a fit's units among the ids of other data, whatever type each format gave them."""
 
+import threading
+import weakref
 from collections.abc import Sequence
 from functools import cached_property, reduce
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -32,26 +35,42 @@ def comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
     return text.str.capitalize() if other.kind == "b" else text.str.removesuffix(".0")
 
 
-class _Ids:
-    """The fit's distinct ids in one column, as seen from a column of one type."""
+def _hashed(keys: pd.Index) -> pd.Index:
+    """Build the hash table of `keys` now. pandas would at the first use, and with no lock."""
+    keys.get_indexer(keys[:1])
+    return keys
+
+
+class _Keys:
+    """The fit's distinct ids in one column, as seen from a column of one type. Threads share it."""
 
     def __init__(self, name: str, ids: np.ndarray, dtype: np.dtype) -> None:
-        self._name, self._ids, self._dtype = name, ids, dtype
+        self._name, self._ids, self.dtype = name, ids, dtype
         keys = comparable(ids, dtype)
-        if (twice := keys.duplicated() & keys.notna()).any():
-            raise self._mismatch(ids[twice][0], f"{dtype}, which cannot tell it from another")
-        self._places = np.flatnonzero(keys.notna())
-        self._keys = keys[self._places]
-        self._numbering = Numbering(dtype)
-        self._levels: np.ndarray | None = None
-        self._place_of_number = self._place_of_code = np.array([-1], np.int32)
+        places = np.flatnonzero(keys.notna())
+        self._keys = keys if len(places) == len(keys) else keys[places]
+        if not self._keys.is_unique:
+            twice = ids[places[self._keys.duplicated()]]
+            raise self._mismatch(twice[0], f"{dtype}, which cannot tell it from another")
+        _hashed(self._keys)
+        self._places = np.append(places, len(ids)).astype(np.int32)
 
     @cached_property
-    def _plain(self) -> tuple[pd.Index, np.ndarray]:
-        """The text keys that differ in more than spelling, and their places followed by -1."""
-        keys = pd.Index(plain_all(self._keys))
-        distinct = ~keys.duplicated(keep=False)
-        return keys[distinct], np.append(np.flatnonzero(distinct), -1)
+    def _plain(self) -> tuple[pd.Index, np.ndarray] | None:
+        """The text keys that differ in more than spelling, and their places followed by -1.
+
+        None if every key is plain already.
+        """
+        if (keys := plain_all(self._keys)) is self._keys:
+            return None
+        distinct = ~(keys := pd.Index(keys, object)).duplicated(keep=False)
+        return _hashed(keys[distinct]), np.append(np.flatnonzero(distinct), -1)
+
+    @cached_property
+    def _bare(self) -> tuple[pd.Index, np.ndarray]:
+        """The distinct keys without their leading zeros, and the first place of each."""
+        first = ~(bare := self._keys.str.lstrip("0")).duplicated()
+        return _hashed(bare[first]), np.flatnonzero(first)
 
     def _mismatch(self, ours: object, theirs: str) -> DataError:
         shown = repr(ours) if isinstance(ours, str) else ours
@@ -60,20 +79,31 @@ class _Ids:
             "Read the column in one way for both, as text if it has leading zeros."
         )
 
-    def _match(self, values: np.ndarray) -> np.ndarray:
+    def match(self, values: np.ndarray) -> np.ndarray:
         keys = comparable(values, self._ids.dtype)
         found = self._keys.get_indexer(keys)
-        kinds = {self._ids.dtype.kind, self._dtype.kind}
+        kinds = {self._ids.dtype.kind, self.dtype.kind}
         if kinds == {"O"} and (found < 0).any():
-            plain, places = self._plain
-            found[found < 0] = places[plain.get_indexer(plain_all(keys[found < 0]))]
+            plain, places = self._plain or (self._keys, None)
+            again = plain.get_indexer(pd.Index(plain_all(keys[found < 0]), object))
+            found[found < 0] = again if places is None else places[again]
         if "O" in kinds and kinds & set("iu") and (found < 0).any():
             # 0101 is not 101, but where one side holds integers it may once have been.
-            bare = keys[found < 0].str.lstrip("0")
-            if (same := bare.isin(ours := self._keys.str.lstrip("0"))).any():
+            bare, places = self._bare
+            ours = bare.get_indexer(keys[found < 0].str.lstrip("0"))
+            if (same := ours >= 0).any():
                 theirs = values[found < 0][same].tolist()[0]
-                raise self._mismatch(self._ids[ours == bare[same][0]][0], repr(theirs))
-        return np.append(self._places, len(self._ids))[found].astype(np.int32)
+                raise self._mismatch(self._ids[places[ours[same][0]]], repr(theirs))
+        return self._places[found]
+
+
+class _Ids:
+    """Matches each distinct value of a column once."""
+
+    def __init__(self, keys: _Keys) -> None:
+        self._match, self._numbering = keys.match, Numbering(keys.dtype)
+        self._levels: np.ndarray | None = None
+        self._place_of_number = self._place_of_code = np.array([-1], np.int32)
 
     def __call__(self, column: Column) -> np.ndarray:
         if isinstance(column, Coded):
@@ -94,6 +124,40 @@ def _columns(units: pd.Index) -> list[Column]:
     return [from_pandas(ids.array, str(ids.name), "id") for ids in levels]
 
 
+class _Directory:
+    """The look-up tables of one index of units. They are built once, and freed with the index."""
+
+    _built: ClassVar[dict[int, "_Directory"]] = {}  # by the `id` of the index, which has no hash
+    _lock = threading.Lock()
+
+    def __init__(self, units: pd.Index) -> None:
+        columns = _columns(units)
+        self.named = None  # the places of the units that have every id, and -1, unless all do
+        if (absent := reduce(np.logical_or, map(missing, columns))).any():
+            self.named = np.append(np.flatnonzero(~absent), -1)
+            columns = _columns(units[~absent])
+        (codes, first), *further = (pd.factorize(decoded(ids)) for ids in columns)
+        self.ids = [first]  # then, for each further column, its ids and the pairs so far
+        for own, ids in further:
+            codes, pairs = pd.factorize(codes * (len(ids) + 1) + own)
+            self.ids += [ids, pairs]
+        self._keys: dict[tuple[str, int, np.dtype], _Keys] = {}
+
+    @classmethod
+    def of(cls, units: pd.Index) -> "_Directory":
+        with cls._lock:
+            if id(units) not in cls._built:
+                cls._built[id(units)] = cls(units)
+                weakref.finalize(units, cls._built.pop, id(units))
+            return cls._built[id(units)]
+
+    def keys(self, name: str, step: int, dtype: np.dtype) -> _Keys:
+        with self._lock:
+            if (name, step, dtype) not in self._keys:
+                self._keys[name, step, dtype] = _Keys(name, self.ids[step], dtype)
+            return self._keys[name, step, dtype]
+
+
 class UnitFinder:
     """Gives each row's place among M units: M for an unseen unit, and -1 if an id is missing.
 
@@ -103,16 +167,12 @@ class UnitFinder:
     def __init__(self, units: pd.Index) -> None:
         self._names = [str(name) for name in units.names]
         self._seen: dict[tuple[int, np.dtype], _Ids] = {}
-        (codes, first), *further = (pd.factorize(decoded(ids)) for ids in _columns(units))
-        self._ids = [first]  # then, for each further column, its ids and the pairs so far
-        for own, ids in further:
-            codes, pairs = pd.factorize(codes * (len(ids) + 1) + own)
-            self._ids += [ids, pairs]
+        self._directory = _Directory.of(units)
 
     def _find(self, step: int, column: Column) -> np.ndarray:
         key = step, key_type(column)
         if key not in self._seen:
-            self._seen[key] = _Ids(self._names[(step + 1) // 2], self._ids[step], key[1])
+            self._seen[key] = _Ids(self._directory.keys(self._names[(step + 1) // 2], *key))
         return self._seen[key](column)
 
     def __call__(self, columns: Sequence[Column]) -> np.ndarray:
@@ -122,7 +182,7 @@ class UnitFinder:
             own = self._find(step, column)
             absent = (places | own) < 0
             places = self._find(
-                step + 1, places.astype(np.int64) * (len(self._ids[step]) + 1) + own
+                step + 1, places.astype(np.int64) * (len(self._directory.ids[step]) + 1) + own
             )
             places[absent] = -1
         return places
@@ -130,8 +190,7 @@ class UnitFinder:
 
 def find_units(units: pd.Index, others: pd.Index) -> np.ndarray:
     """Return the place of each of `others` among `units`, or -1. A missing id matches none."""
-    named = np.flatnonzero(
-        ~reduce(np.logical_or, map(missing, _columns(units)), np.zeros(len(units), bool))
-    )
-    places = UnitFinder(units[named])(_columns(others))
-    return np.append(named, -1)[places]
+    places = UnitFinder(units)(_columns(others)).astype(np.intp)
+    if (named := _Directory.of(units).named) is not None:
+        return named[places]
+    return np.where(places < len(units), places, -1)

@@ -34,6 +34,16 @@ def _one_type(ids: list[pd.Index]) -> list[pd.Index]:
     )
 
 
+def appended(units: pd.Index, new: pd.Index) -> pd.Index:
+    """Return `units` and then `new`, none of which is among them, with ids of one type."""
+    if not len(new):
+        return units
+    if units.nlevels == 1 and units.dtype == new.dtype:
+        return units.append(new).rename(units.name)
+    united, places = unite([units, new])
+    return united[np.concatenate(places)]
+
+
 def unite(indexes: list[pd.Index]) -> tuple[pd.Index, list[np.ndarray]]:
     """Return the sorted union of `indexes`, and the place in it of each one's entries."""
     names, codes, levels = indexes[0].names, [], []

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from mtl_stream.blas import one_blas_thread
 from mtl_stream.errors import LimitError, ModelError
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.inspection import Inspection
@@ -55,6 +56,7 @@ def plainest(parsed: Formula) -> str:
     return _respelt(parsed, _terms(parsed)[:1])
 
 
+@one_blas_thread()
 def judge_terms(summaries: Summaries, formula: str | None) -> Judged:
     if summaries.estimates:
         raise ModelError("heterogeneity needs summaries of rows, and these hold estimates.")
@@ -77,6 +79,7 @@ def judge_terms(summaries: Summaries, formula: str | None) -> Judged:
     return tabulate(design, moments, summaries.units[taken], eliminate)
 
 
+@one_blas_thread()
 def tabulate(
     design: Design, moments: Moments, units: pd.Index, select: Callable[..., Any]
 ) -> Judged:

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
+from mtl_stream.blas import one_blas_thread
 from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.formula.design import Aliases
 from mtl_stream.ipd.rows import load_rows
@@ -59,7 +58,7 @@ class IpdSupplier(Supplier):
     @contextmanager
     def _pool(self) -> Iterator[ThreadPoolExecutor]:
         # BLAS threads under ours would slow the baseline. `compare` gives it a process of its own.
-        with threadpool_limits(1, "blas"), ThreadPoolExecutor(self._threads) as pool:
+        with one_blas_thread(), ThreadPoolExecutor(self._threads) as pool:
             yield pool
 
     def moments(self) -> Moments:

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from mtl_stream.columns.matching import find_units
-from mtl_stream.columns.uniting import unite
+from mtl_stream.columns.uniting import appended
 from mtl_stream.errors import DataError, ModelError, suggest
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import dense
@@ -45,30 +45,32 @@ def add_units(
             f"Unit {sample.units[known].tolist()[0]!r} is in the fit already. To add rows to "
             "a unit, fit again on all of them, or give the fit a time."
         )
-    old = replace(fit.solution.units, probabilities=fit.membership.to_numpy())
+    old = fit.solution.units
+    old = replace(old, probabilities=dense(old.membership(fit.n_subgroups)).T)
     # The new rows took no part in the estimates, so they lend nothing.
     new = replace(new, information=old.information[places] * known)
     if old.carried is not None:
         usual = old.carried.mean(axis=0)
         new = replace(new, carried=np.where(known[:, None, None], old.carried[places], usual))
-    order = np.append(np.arange(fit.n_units), fit.n_units + np.flatnonzero(~known))
-    order[places[known]] = fit.n_units + np.flatnonzero(known)
-    joined = {
-        field.name: np.concatenate([getattr(old, field.name), getattr(new, field.name)])[order]
+
+    def join(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        joined = np.concatenate([ours, theirs[~known]])
+        joined[places[known]] = theirs[known]
+        return joined
+
+    joined: dict[str, Any] = {
+        field.name: join(getattr(old, field.name), getattr(new, field.name))
         for field in fields(Units)
         if getattr(new, field.name) is not None
     }
-    units = fit.units
-    if not known.all():
-        units, ranks = unite([fit.units, sample.units[~known]])
-        units = units[np.concatenate(ranks)]
+    units = appended(fit.units, sample.units[~known])
     return replace(
         fit,
         solution=replace(fit.solution, units=replace(old, **joined)),
         units=units,
         grid=unite_grids([fit.grid, sample.grid]),
         losses=add_losses([fit.losses, sample.losses], units),
-        count=np.append(fit.count, sample.count + fit.count[places] * known)[order],
+        count=join(fit.count, sample.count + fit.count[places] * known),
         unit_family=None if fit.unit_family is None else np.r_[fit.unit_family, sample.unit_family],
     )
 
@@ -86,10 +88,12 @@ def donors(fit: Model, unit: Any) -> pd.Series:
     units = fit.solution.units
     membership = units.membership(fit.n_subgroups)
     lent = dense(membership[:, [place]])[:, 0] / np.maximum(membership @ units.information, 1e-300)
-    shares = pd.Series(lent @ membership * units.information, fit.units, name="share")
-    shares = shares[np.arange(fit.n_units) != place]
-    shares = shares[shares > 1e-6 * shares.max()]
-    return (shares / shares.sum()).sort_values(ascending=False, kind="stable")
+    shares = lent @ membership * units.information
+    shares[place] = 0.0
+    lenders = np.flatnonzero(shares > 1e-6 * shares.max())
+    shares = shares[lenders] / shares[lenders].sum()
+    order = np.argsort(-shares, kind="stable")
+    return pd.Series(shares[order], fit.units[lenders[order]], name="share")
 
 
 def expectations(solution: Solution, places: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,7 @@
 """What further factors add to a prediction, and to its variance."""
 
 import threading
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,10 @@ from mtl_stream.streaming.rows import unusable_value
 
 
 class Finder:
-    """A `UnitFinder` that threads may share, and that can travel to a worker."""
+    """A `UnitFinder` that threads may share, and that can travel to a worker.
+
+    A copy has the same ids, and no memory of those that this one has met.
+    """
 
     def __init__(self, ids: Any) -> None:
         self._ids, self._local = ids, threading.local()
@@ -42,6 +46,12 @@ class LevelTerm:
         new = effects.variance[:, :, None] * (1 + 1 / len(effects.levels))
         self._values = np.hstack([effects.values, np.tile([0.0, np.nan], (len(features), 1))])
         self._spread = np.concatenate([effects.spread, new, new], axis=2)
+
+    def afresh(self) -> "LevelTerm":
+        """Return the same term, with no memory of the levels that it has met."""
+        term = copy(self)
+        term._find = copy(self._find)
+        return term
 
     def add(
         self,

@@ -17,7 +17,7 @@ from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked, pick
 from mtl_stream.predict.arrays import is_lazy, lazy_outputs
-from mtl_stream.predict.predictor import Predictor
+from mtl_stream.predict.predictor import Predictor, predictor_of
 from mtl_stream.predict.stream import write_predictions
 from mtl_stream.sources.base import POSITION
 from mtl_stream.sources.opening import open_source
@@ -77,7 +77,7 @@ def predict(
     ['prediction', 'lower', 'upper']
     """
     reading = pick(Reading, locals())
-    predictor = Predictor(fit, level, interval, scale, unit_features)
+    predictor = predictor_of(fit, level, interval, scale, unit_features)
     source = reading.open(data)
     roles = predictor.roles(source.names)
     source.require(columns := list(roles), FormulaError)

@@ -1,8 +1,11 @@
 """Predictions for one block of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import lru_cache, partial
 from statistics import NormalDist
 from typing import Any
+from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 import pandas as pd
@@ -10,7 +13,7 @@ import pandas as pd
 from mtl_stream.accelerate import kernel
 from mtl_stream.columns.blocks import Block, Role
 from mtl_stream.columns.matching import find_units
-from mtl_stream.columns.uniting import unite
+from mtl_stream.columns.uniting import appended
 from mtl_stream.drift.states import Belief
 from mtl_stream.errors import DataError, ModelError
 from mtl_stream.families import FAMILIES
@@ -29,6 +32,7 @@ from mtl_stream.streaming.rows import unusable_value, unusable_weights
 _LEVELS = ("unit", "subgroup", "population")
 _SCALES = ("response", "link")
 _TILE = 256
+_KEPT_SETTINGS = 4  # a forecast and a few intervals. Each holds up to q^2 + q + 1 numbers a unit
 _CENTRED_VALUES = 1 << 17  # at once, so that they stay in the cache
 
 
@@ -82,8 +86,7 @@ def _described(fit: Model, table: Any, level: str) -> tuple[pd.Index, np.ndarray
     features = fit.coding.matrix(new := table[find_units(fit.units, table.index) < 0])
     if not len(new):
         return fit.units, None
-    units, places = unite([fit.units, new.index])
-    return units[np.concatenate(places)], features
+    return appended(fit.units, new.index), features
 
 
 def _coefficients(
@@ -128,18 +131,22 @@ def _noise(fit: Model, level: str, interval: float) -> np.ndarray:
     )
 
 
+def _check(level: str, interval: float | None, scale: str) -> None:
+    if isinstance(level, float):
+        raise ModelError(f"There is no level {level}. For an interval, give interval={level}.")
+    check_choice("level", level, _LEVELS)
+    check_choice("scale", scale, _SCALES)
+    if interval is not None:
+        check_level(interval)
+
+
 class Predictor:
     """What prediction needs of a fit. Threads may share one, and it can travel to a worker."""
 
     def __init__(
         self, fit: Model, level: str, interval: float | None, scale: str, unit_features: Any = None
     ) -> None:
-        if isinstance(level, float):
-            raise ModelError(f"There is no level {level}. For an interval, give interval={level}.")
-        check_choice("level", level, _LEVELS)
-        check_choice("scale", scale, _SCALES)
-        if interval is not None:
-            check_level(interval)
+        _check(level, interval, scale)
         basis, population, design = fit.solution.basis, fit.solution.population, fit.design
         self.design = design
         self.outputs = ["prediction"] + ["lower", "upper"] * (interval is not None)
@@ -190,10 +197,16 @@ class Predictor:
             self._spread = shared, np.ascontiguousarray(z @ spread @ z.T)
             if interval and level != "population" and population.blind.any():
                 blind = np.zeros_like(spread, order="C")
-                blind[: fit.n_units] = (z @ population.blind @ z.T)[
-                    fit.solution.units.labels
-                ] * basis.y_scale**2
+                by_subgroup = z @ population.blind @ z.T * basis.y_scale**2
+                blind[: fit.n_units] = by_subgroup[fit.solution.units.labels]
                 self._blind = np.empty((0, 0)), blind
+
+    def afresh(self) -> "Predictor":
+        """Return one with the same tables, and no memory of the ids that this one has met."""
+        predictor = copy(self)
+        predictor._find = copy(self._find)
+        predictor._further = [term.afresh() for term in self._further]
+        return predictor
 
     def roles(self, offered: Sequence[str]) -> dict[str, Role]:
         """Return the columns to read, and how. The unit's are optional where they do not count."""
@@ -303,6 +316,22 @@ class Predictor:
                 margin = self._quantile * np.sqrt(variance)
                 outputs += [family.inverse_link(eta - margin), family.inverse_link(eta + margin)]
         return outputs
+
+
+# Outside the fits, so that none is saved, pickled or handed on to a fit with other units.
+_kept: WeakKeyDictionary[Model, Callable[..., Predictor]] = WeakKeyDictionary()
+
+
+def predictor_of(
+    fit: Model, level: str, interval: float | None, scale: str, unit_features: Any
+) -> Predictor:
+    """Return a `Predictor`, whose tables by unit are kept for as long as the fit lives."""
+    if unit_features is not None:
+        return Predictor(fit, level, interval, scale, unit_features)
+    _check(level, interval, scale)
+    if fit not in _kept:
+        _kept[fit] = lru_cache(_KEPT_SETTINGS)(partial(Predictor, proxy(fit)))
+    return _kept[fit](level, interval, scale).afresh()
 
 
 def _add(
