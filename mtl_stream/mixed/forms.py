@@ -9,6 +9,15 @@ import numpy as np
 from mtl_stream.mixed.kernels import weigh_units, whiten_units
 
 _BLOCK_VALUES = 1 << 17
+_WIDE = 8  # from this size on, a call of BLAS for each unit is faster than loops over all units
+
+
+def unit_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return (a, c, m) each unit's product of `left` (a, b, m) and `right` (b, c, m or 1)."""
+    if min(len(left), right.shape[1]) < _WIDE:
+        return np.einsum("abm,bcm->acm", left, right)
+    left, right = (np.ascontiguousarray(each.transpose(2, 0, 1)) for each in (left, right))
+    return (left @ right).transpose(1, 2, 0)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,11 @@ class Forms:
     def n_units(self) -> int:
         return self.rows.shape[2]
 
+    @property
+    def tile(self) -> int:
+        """The units that a kernel takes at once: long loops, in lines that fit the cache."""
+        return 256 if self.q <= 8 else 128 if self.q <= 16 else 64
+
     @cached_property
     def rank(self) -> np.ndarray:
         """(M,) the rank of each unit's z."""
@@ -103,13 +117,13 @@ class Forms:
         """Apply W for Psi / sigma2 = factor factor'. `out` (q, k, M) is a buffer to reuse."""
         units = np.empty_like(self.rows) if out is None else out
         pooled = np.zeros_like(self.within)
-        log_det = weigh_units(self.rows, np.array(factor, order="C"), units, pooled)
+        log_det = weigh_units(self.rows, self.tile, np.array(factor, order="C"), units, pooled)
         return Weighted(units, pooled + self.within, log_det)
 
     def whiten(self, factor: np.ndarray) -> np.ndarray:
         """Return (q, k, M) rows whose products are each unit's part of `weigh`, but `within`."""
         white = np.empty_like(self.rows)
-        whiten_units(self.rows, np.array(factor, order="C"), white)
+        whiten_units(self.rows, self.tile, np.array(factor, order="C"), white)
         return white
 
     def blocks(self) -> Iterator[slice]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtl_stream.accelerate import kernel
 
-TILE = 128
+PAD = 8  # after each line of a tile. With a power of two, lines would share the cache's sets
 
 # A pivot this small beside its diagonal entry is rounding error: the feature does not vary
 # in this unit once the features before it are held fixed.
@@ -76,101 +76,181 @@ def multiply_packed(triangles: np.ndarray, vector: np.ndarray, out: np.ndarray) 
 
 
 @kernel
-def whiten_tile(
-    rows: np.ndarray, start: int, n: int, factor: np.ndarray, work: np.ndarray, out: np.ndarray
-) -> float:
-    """Set `out` (q, k, TILE) to L^-1 Rz for `n` units from `start`; return their log det K.
+def add_products(
+    out: np.ndarray,
+    at: tuple[int, int],
+    left: np.ndarray,
+    right: np.ndarray,
+    pair: tuple[int, int],
+    span: tuple[int, int],
+    sign: float,
+    n: int,
+) -> None:
+    """Add to `out[at]` sign times the sum of left[a, c] right[b, c], for c in `span`.
 
-    L L' = K = I + Rzz F F' Rzz', where `factor` is F (q, q) and F F' = Psi / sigma2.
-    `work` is (2, q, q, TILE).
+    (a, b) is `pair`. Four terms at a time spare three of four loads and stores of the sum.
+    """
+    (i, j), (a, b), (c, stop) = at, pair, span
+    while c + 4 <= stop:
+        for u in range(n):
+            total = 0.0
+            for d in range(4):
+                total += left[a, np.uint64(c + d), u] * right[b, np.uint64(c + d), u]
+            out[i, j, u] += sign * total
+        c += 4
+    for d in range(c, stop):
+        for u in range(n):
+            out[i, j, u] += sign * left[a, d, u] * right[b, d, u]
+
+
+@kernel
+def add_multiples(
+    out: np.ndarray,
+    at: tuple[int, int],
+    lines: np.ndarray,
+    weights: np.ndarray,
+    pair: tuple[int, int],
+    span: tuple[int, int],
+    sign: float,
+    n: int,
+) -> None:
+    """Add to `out[at]` sign times the sum of lines[c, a] weights[b, c], as `add_products` does."""
+    (i, j), (a, b), (c, stop) = at, pair, span
+    while c + 4 <= stop:
+        four = weights[b, c], weights[b, c + 1], weights[b, c + 2], weights[b, c + 3]
+        for u in range(n):
+            total = 0.0
+            for d in range(4):
+                total += lines[np.uint64(c + d), a, u] * four[d]
+            out[i, j, u] += sign * total
+        c += 4
+    for d in range(c, stop):
+        weight = sign * weights[b, d]
+        for u in range(n):
+            out[i, j, u] += lines[d, a, u] * weight
+
+
+@kernel
+def triangle_of(factor: np.ndarray) -> np.ndarray:
+    """Return the lower triangular T with T'T = factor factor', by Givens rotations."""
+    q = len(factor)
+    triangle = np.empty((q, q))
+    for a in range(q):
+        for b in range(q):
+            triangle[a, b] = factor[b, a]
+    for a in range(q - 1, 0, -1):
+        for b in range(a):
+            length = np.hypot(triangle[a, a], triangle[b, a])
+            if length > 0.0:
+                cos, sin = triangle[a, a] / length, triangle[b, a] / length
+                for c in range(a + 1):
+                    own, other = triangle[a, c], triangle[b, c]
+                    triangle[a, c], triangle[b, c] = (
+                        cos * own + sin * other,
+                        cos * other - sin * own,
+                    )
+    return triangle
+
+
+@kernel
+def whiten_tile(
+    rows: np.ndarray, start: int, n: int, triangle: np.ndarray, work: np.ndarray, out: np.ndarray
+) -> float:
+    """Set `out` (k, q, line) to (V^-1 Rz)' for `n` units from `start`; return their log det K.
+
+    V V' = K = I + B B' with B = Rzz T', where T is `triangle` and T'T = Psi / sigma2. Rzz, B, V
+    and the result are all upper triangular, which saves most of the work. Entries of `out` outside
+    the triangle are not touched. `work` is (2 q, q, line), for B and then V.
     """
     q, k = rows.shape[0], rows.shape[1]
-    for a in range(q):
-        for j in range(k):
+    for a in range(q - 1, -1, -1):
+        for j in range(a, k):
             source = rows[a, j, start : start + n]
             for u in range(n):
-                out[a, j, u] = source[u]
-        for b in range(q):
+                out[j, a, u] = source[u]
+        for b in range(a, q):
             for u in range(n):
-                work[0, a, b, u] = 0.0
-            for c in range(a, q):
-                entry = factor[c, b]
-                for u in range(n):
-                    work[0, a, b, u] += out[a, c, u] * entry
-    # Row by row, L goes in work[1] with the reciprocals of its diagonal.
-    for a in range(q):
-        for b in range(a + 1):
+                work[a, b, u] = 0.0
+            add_multiples(work, (a, b), out, triangle, (a, b), (a, b + 1), 1.0, n)
+        v = q + a  # this row of V, whose diagonal is kept as its reciprocal
+        for b in range(q - 1, a - 1, -1):
             identity = 1.0 if a == b else 0.0
             for u in range(n):
-                work[1, a, b, u] = identity
-            for c in range(q + b):
-                side, column, sign = (0, c, 1.0) if c < q else (1, c - q, -1.0)
+                work[v, b, u] = identity
+            add_products(work, (v, b), work, work, (a, b), (b, q), 1.0, n)
+            add_products(work, (v, b), work, work, (v, q + b), (b + 1, q), -1.0, n)
+            if b > a:
                 for u in range(n):
-                    work[1, a, b, u] += sign * work[side, a, column, u] * work[side, b, column, u]
-            if b < a:
-                for u in range(n):
-                    work[1, a, b, u] *= work[1, b, b, u]
+                    work[v, b, u] *= work[q + b, b, u]
         for u in range(n):
-            work[1, a, a, u] = 1.0 / np.sqrt(max(work[1, a, a, u], 1.0))
-        for j in range(k):
-            for b in range(a):
-                for u in range(n):
-                    out[a, j, u] -= work[1, a, b, u] * out[b, j, u]
+            work[v, a, u] = 1.0 / np.sqrt(max(work[v, a, u], 1.0))
+        for j in range(a, k):
+            add_products(out, (j, a), work, out, (v, j), (a + 1, min(j + 1, q)), -1.0, n)
             for u in range(n):
-                out[a, j, u] *= work[1, a, a, u]
+                out[j, a, u] *= work[v, a, u]
     log_det = 0.0
     for a in range(q):
         # Eight factors to a logarithm cannot underflow, and logarithms are the slow part.
         for first in range(0, n, 8):
             product = 1.0
             for u in range(first, min(first + 8, n)):
-                product *= work[1, a, a, u]
+                product *= work[q + a, a, u]
             log_det -= 2.0 * np.log(product)
     return log_det
 
 
 @kernel
-def whiten_units(rows: np.ndarray, factor: np.ndarray, out: np.ndarray) -> None:
-    """Set `out` (q, k, M) to L^-1 Rz for every unit."""
-    q, k, n_units = rows.shape
-    work, white = np.empty((2, q, q, TILE)), np.empty((q, k, TILE))
-    for start in range(0, n_units, TILE):
-        n = min(TILE, n_units - start)
-        whiten_tile(rows, start, n, factor, work, white)
-        for a in range(q):
-            for j in range(k):
+def add_gram(white: np.ndarray, n: int, gram: np.ndarray) -> None:
+    """Add to `gram` the products of a whitened tile's first columns after z, over `n` units."""
+    q = white.shape[1]
+    for a in range(len(gram)):
+        for j in range(a, len(gram)):
+            total = 0.0
+            for c in range(q):
                 for u in range(n):
-                    out[a, j, start + u] = white[a, j, u]
+                    total += white[q + a, c, u] * white[q + j, c, u]
+            gram[a, j] += total
+            gram[j, a] = gram[a, j]
 
 
 @kernel
-def weigh_units(rows: np.ndarray, factor: np.ndarray, out: np.ndarray, gram: np.ndarray) -> float:
+def whiten_units(rows: np.ndarray, tile: int, factor: np.ndarray, out: np.ndarray) -> None:
+    """Set `out` (q, k, M) to V^-1 Rz for every unit."""
+    (q, k, n_units), line = rows.shape, tile + PAD
+    work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
+    for start in range(0, n_units, tile):
+        n = min(tile, n_units - start)
+        whiten_tile(rows, start, n, triangle, work, white)
+        for a in range(q):
+            for j in range(k):
+                for u in range(n):
+                    out[a, j, start + u] = white[j, a, u] if j >= a else 0.0
+
+
+@kernel
+def weigh_units(
+    rows: np.ndarray, tile: int, factor: np.ndarray, out: np.ndarray, gram: np.ndarray
+) -> float:
     """Form Rz' K^-1 Rz for every unit and return the sum of log det K.
 
     Its first q rows go to `out` (q, k, M). The block of x and y is summed over the units into
     `gram` (p + 1, p + 1).
     """
-    q, k, n_units = rows.shape
-    work = np.empty((2, q, q, TILE))
-    white = np.empty((q, k, TILE))
+    (q, k, n_units), line = rows.shape, tile + PAD
+    work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
     log_det = 0.0
-    for start in range(0, n_units, TILE):
-        n = min(TILE, n_units - start)
-        log_det += whiten_tile(rows, start, n, factor, work, white)
+    for start in range(0, n_units, tile):
+        n = min(tile, n_units - start)
+        log_det += whiten_tile(rows, start, n, triangle, work, white)
         for a in range(q):
-            for j in range(k):
-                target = out[a, j, start : start + n]
-                for u in range(n):
-                    target[u] = 0.0
-                for c in range(q):
-                    for u in range(n):
-                        target[u] += white[c, a, u] * white[c, j, u]
-        for a in range(q, k):
             for j in range(a, k):
-                total = 0.0
-                for c in range(q):
-                    for u in range(n):
-                        total += white[c, a, u] * white[c, j, u]
-                gram[a - q, j - q] += total
-                gram[j - q, a - q] = gram[a - q, j - q]
+                for u in range(n):
+                    work[a, a, u] = 0.0
+                add_products(work, (a, a), white, white, (a, j), (0, a + 1), 1.0, n)
+                for row, column in ((a, j), (j, a)):
+                    if row < q:
+                        target = out[row, column, start : start + n]
+                        for u in range(n):
+                            target[u] = work[a, a, u]
+        add_gram(white, n, gram)
     return log_det

@@ -62,7 +62,7 @@ def minimise(
     inverse, fresh = point.metric(), True
     least, stalled = np.inf, 0
     for _ in range(max_iterations):
-        step = -inverse @ point.gradient
+        step = -(inverse @ point.gradient)
         slope = -float(step @ point.gradient)
         rounding = 1e-14 * point.cancelled
         stalled = stalled + 1 if least < 1e-12 + rounding and slope > least / 2 else 0
@@ -93,8 +93,8 @@ def minimise(
             inverse, fresh = point.metric(), True
         elif curvature > 1e-3 * length * slope:
             pushed = inverse @ change / curvature
-            half = np.outer(step, step * (0.5 * (1 + change @ pushed) / curvature) - pushed)
-            inverse, fresh = inverse + half + half.T, False
+            pair = np.array([step, step * (0.5 * (1 + change @ pushed) / curvature) - pushed])
+            inverse, fresh = inverse + pair.T @ pair[::-1].copy(), False
         else:
             # The deviance bends downwards along this step: take a longer one next.
             inverse, fresh = inverse + np.outer(step, step) * (2 / (length**2 * slope)), False

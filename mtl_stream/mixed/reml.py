@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from mtl_stream.mixed.basis import Basis, square_root
-from mtl_stream.mixed.forms import Forms, Weighted
+from mtl_stream.mixed.forms import Forms, Weighted, unit_products
 from mtl_stream.mixed.gls import Gls, Membership, solve_gls
 from mtl_stream.mixed.minimise import EXACT, factor_metric, minimise
 
@@ -140,7 +140,7 @@ class Point:
             if np.any(unsure := (shares * shares).sum(axis=0) < 1):
                 second = (squares @ shares).reshape(q, q, -1)
                 inner += unsure * (second - np.einsum("ajm,bjm->abm", mean, mean))
-            outer = np.einsum("abm,bcm->acm", precision, inner)
+            outer = unit_products(precision, inner)
             total += outer.reshape(q, -1) @ precision.reshape(q, -1).T
         return total
 

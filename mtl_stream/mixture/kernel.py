@@ -3,15 +3,80 @@
 import numpy as np
 
 from mtl_stream.accelerate import kernel
-from mtl_stream.mixed.kernels import TILE, whiten_tile
+from mtl_stream.mixed.kernels import (
+    PAD,
+    add_gram,
+    add_multiples,
+    add_products,
+    triangle_of,
+    whiten_tile,
+)
+from mtl_stream.mixture.elementary import exp, log
 
 # exp(-40) is lost in rounding beside 1.
 _NEGLIGIBLE = -40.0
 
 
 @kernel
+def _share_out(
+    distance: np.ndarray,
+    rank: np.ndarray,
+    log_share: np.ndarray,
+    tail: float,
+    share: np.ndarray,
+    weight: np.ndarray,
+    own: np.ndarray,
+) -> tuple[float, float, float]:
+    """Fill `share` with r and `weight` with w, both (S, line), for the units that have `rank`.
+
+    `own` (3, line) receives their mean d and their log density. Returns this tile's part of
+    what `sweep` does, without log det K.
+    """
+    n, n_subgroups = len(rank), len(log_share)
+    mean, top, total = own[0], own[1], own[2]
+    for u in range(n):
+        mean[u], top[u], total[u] = 0.0, -np.inf, 0.0
+    for s in range(n_subgroups):
+        prior = log_share[s]
+        if tail > 0.0:
+            for u in range(n):
+                weight[s, u] = log(1.0 + tail * distance[s, u])
+                share[s, u] = prior - 0.5 * (1.0 / tail + rank[u]) * weight[s, u]
+        else:
+            for u in range(n):
+                share[s, u] = prior - 0.5 * distance[s, u]
+        for u in range(n):
+            top[u] = max(top[u], share[s, u])
+    for s in range(n_subgroups):
+        for u in range(n):
+            gap = share[s, u] - top[u]
+            share[s, u] = exp(max(gap, _NEGLIGIBLE)) * (gap > _NEGLIGIBLE)
+            total[u] += share[s, u]
+    loglik, squares, logs = 0.0, 0.0, 0.0
+    for u in range(n):
+        top[u] += log(total[u])
+        total[u] = 1.0 / total[u]
+        loglik += top[u]
+    for s in range(n_subgroups):
+        for u in range(n):
+            share[s, u] *= total[u]
+            mean[u] += share[s, u] * distance[s, u]
+        if tail > 0.0:
+            for u in range(n):
+                logs += share[s, u] * weight[s, u]
+                weight[s, u] = share[s, u] * (1.0 + tail * rank[u]) / (1.0 + tail * distance[s, u])
+                squares += weight[s, u] * distance[s, u]
+        else:
+            for u in range(n):
+                weight[s, u] = share[s, u]
+                squares += share[s, u] * distance[s, u]
+    return loglik, squares, logs
+
+
+@kernel
 def sweep(
     rows: np.ndarray,
+    tile: int,
     rank: np.ndarray,
     factor: np.ndarray,
     sigma2: float,
@@ -21,6 +86,7 @@ def sweep(
     tail: float,
     sums: np.ndarray,
     beta_score: np.ndarray,
+    gram: np.ndarray,
     units: np.ndarray,
 ) -> tuple[float, float, float]:
     """Visit every unit once.
@@ -29,107 +95,82 @@ def sweep(
     normal for `tail` = 0 and Student's with 1 / tail degrees of freedom otherwise. r is the
     posterior probability of s, w is r times Student's weight, g = A'e and P = A'A for the
     whitened Rzz. `sums` (S, 2 q + 2, q) gains, for each s: w g g' and r P (upper triangles),
-    w g, and r. `beta_score` (p,) gains the score of beta, times sigma2. Unless it is empty,
+    w g, and r. `beta_score` (p,) gains the score of beta, times sigma2. Unless they are
+    empty, `gram` (p, p) gains the whitened products of x, and
     `units` (S + 2, M) receives r, the mean d and the log density before log det K and constants.
 
     Returns the log-likelihood up to constants, the sum of w d, and the sum of r log(1 + tail d).
     """
-    q, k, n_units = rows.shape
+    (q, k, n_units), line = rows.shape, tile + PAD
     n_subgroups = len(alpha)
-    work = np.empty((2, q, q, TILE))
-    white = np.empty((q, k, TILE))
-    errors = np.empty((n_subgroups, q, TILE))
-    distance = np.empty((n_subgroups, TILE))
-    share = np.empty((n_subgroups, TILE))
-    weight = np.empty((n_subgroups, TILE))
-    score = np.empty((q, TILE))
+    work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
+    errors, score = (
+        np.empty((n_subgroups, q, line)),
+        np.empty((2, q, line)),
+    )  # g; sum of w e
+    distance, own = np.empty((n_subgroups, line)), np.empty((3, line))
+    share, weight = np.empty((n_subgroups, line)), np.empty((n_subgroups, line))
     loglik, squares, logs = 0.0, 0.0, 0.0
-    for start in range(0, n_units, TILE):
-        n = min(TILE, n_units - start)
-        loglik -= 0.5 * whiten_tile(rows, start, n, factor, work, white)
+    for start in range(0, n_units, tile):
+        n = min(tile, n_units - start)
+        loglik -= 0.5 * whiten_tile(rows, start, n, triangle, work, white)
+        add_gram(white, n, gram)
         for a in range(q):
             for j in range(q, k - 1):
                 value = beta[j - q]
                 for u in range(n):
-                    white[a, k - 1, u] -= value * white[a, j, u]
+                    white[k - 1, a, u] -= value * white[j, a, u]
         for s in range(n_subgroups):
             for u in range(n):
                 distance[s, u] = 0.0
             for a in range(q):
                 for u in range(n):
-                    errors[s, a, u] = white[a, k - 1, u]
-                for b in range(q):
-                    value = alpha[s, b]
-                    for u in range(n):
-                        errors[s, a, u] -= value * white[a, b, u]
+                    errors[s, a, u] = white[k - 1, a, u]
+                add_multiples(errors, (s, a), white, alpha, (a, s), (a, q), -1.0, n)
                 for u in range(n):
                     distance[s, u] += errors[s, a, u] ** 2 / sigma2
 
-        for u in range(n):
-            power = 1.0 + tail * rank[start + u]
-            top = -np.inf
-            for s in range(n_subgroups):
-                cost = distance[s, u]
-                if tail > 0.0:
-                    weight[s, u] = np.log(1.0 + tail * cost)
-                    cost = weight[s, u] * power / tail
-                share[s, u] = log_share[s] - 0.5 * cost
-                top = max(top, share[s, u])
-            total = 0.0
-            for s in range(n_subgroups):
-                gap = share[s, u] - top
-                share[s, u] = 1.0 if gap == 0.0 else np.exp(gap) if gap > _NEGLIGIBLE else 0.0
-                total += share[s, u]
-            density = top if total == 1.0 else top + np.log(total)
-            loglik += density
-            mean_distance = 0.0
-            for s in range(n_subgroups):
-                share[s, u] /= total
-                mean_distance += share[s, u] * distance[s, u]
-                if tail > 0.0:
-                    logs += share[s, u] * weight[s, u]
-                    weight[s, u] = share[s, u] * power / (1.0 + tail * distance[s, u])
-                else:
-                    weight[s, u] = share[s, u]
-                squares += weight[s, u] * distance[s, u]
-            if units.shape[1]:
-                for s in range(n_subgroups):
-                    units[s, start + u] = share[s, u]
-                units[n_subgroups, start + u] = mean_distance
-                units[n_subgroups + 1, start + u] = density
+        part = _share_out(distance, rank[start : start + n], log_share, tail, share, weight, own)
+        loglik, squares, logs = loglik + part[0], squares + part[1], logs + part[2]
+        for s in range(len(units)):
+            source = share[s] if s < n_subgroups else own[s - n_subgroups]
+            for u in range(n):
+                units[s, start + u] = source[u]
 
-        for a in range(q):
-            for b in range(a, q):
+        for b in range(q):
+            for u in range(n):
+                score[1, b, u] = 0.0
+            for a in range(b + 1):
                 for u in range(n):
-                    work[0, a, b, u] = 0.0
-                for c in range(q):
-                    for u in range(n):
-                        work[0, a, b, u] += white[c, a, u] * white[c, b, u]
+                    work[b, a, u] = 0.0
+                add_products(work, (b, a), white, white, (a, b), (0, a + 1), 1.0, n)
         for s in range(n_subgroups):
             for b in range(q):
                 for u in range(n):
-                    score[b, u] = 0.0
-                for c in range(q):
-                    for u in range(n):
-                        score[b, u] += white[c, b, u] * errors[s, c, u]
+                    score[0, b, u] = 0.0
+                add_products(score, (0, b), white, errors, (b, s), (0, b + 1), 1.0, n)
                 for a in range(b + 1):
                     outer, precision = 0.0, 0.0
                     for u in range(n):
-                        outer += weight[s, u] * score[a, u] * score[b, u]
-                        precision += share[s, u] * work[0, a, b, u]
+                        outer += weight[s, u] * score[0, a, u] * score[0, b, u]
+                        precision += share[s, u] * work[b, a, u]
                     sums[s, a, b] += outer
                     sums[s, q + a, b] += precision
                 total, count = 0.0, 0.0
                 for u in range(n):
-                    total += weight[s, u] * score[b, u]
+                    total += weight[s, u] * score[0, b, u]
                     count += share[s, u]
                 sums[s, 2 * q, b] += total
                 sums[s, 2 * q + 1, b] += count
-                for j in range(q, k - 1):
-                    total = 0.0
+                if len(beta):
                     for u in range(n):
-                        total += weight[s, u] * errors[s, b, u] * white[b, j, u]
-                    beta_score[j - q] += total
+                        score[1, b, u] += weight[s, u] * errors[s, b, u]
+        for j in range(len(beta)):
+            total = 0.0
+            for b in range(q):
+                for u in range(n):
+                    total += score[1, b, u] * white[q + j, b, u]
+            beta_score[j] += total
     for s in range(n_subgroups):
         for a in range(q):
             for b in range(a):

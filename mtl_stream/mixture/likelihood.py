@@ -57,8 +57,11 @@ class Likelihood:
         self.forms, self.known, self.mixture = forms, known, mixture
         n_subgroups, q = mixture.alpha.shape
         sums, self._beta_score = np.zeros((n_subgroups, 2 * q + 2, q)), np.zeros(forms.p)
+        # Up to q columns, their products cost less in every sweep than in a pass for `metric`.
+        self._gram = np.zeros((forms.p if forms.p <= q else 0,) * 2)
         loglik, self._squares, self._logs = sweep(
             forms.rows,
+            forms.tile,
             forms.rank,
             np.ascontiguousarray(mixture.factor),
             mixture.sigma2,
@@ -68,6 +71,7 @@ class Likelihood:
             mixture.tail,
             sums,
             self._beta_score,
+            self._gram,
             units,
         )
         self.outer = sums[:, :q]  # (S, q, q) sums of g g'
@@ -119,7 +123,9 @@ class Likelihood:
         q, half = forms.q, mixture.sigma2 / 2
         own = half * np.linalg.inv(self.precision + 0.05 * self.mean_precision)
         blocks = [np.einsum("st,sab->satb", np.eye(len(own)), own).reshape(len(own) * q, -1)]
-        if forms.p:
+        if self._gram.size:
+            blocks.append(half * np.linalg.inv(self._gram + forms.within[:-1, :-1]))
+        elif forms.p:
             blocks.append(half * np.linalg.inv(forms.weigh(mixture.factor).pooled[:-1, :-1]))
         blocks.append(np.diag(1 / (self.size + forms.n_units * mixture.share + 0.1)))
         if self.known.root is None:
