@@ -12,6 +12,7 @@ from pathlib import Path
 
 import bench_factors
 import bench_models
+import bench_scale
 import bench_steps
 from bench_summarize import CASES, run_case
 from pages import Page, hardware, markdown
@@ -65,6 +66,11 @@ SECTIONS = {
         bench_steps.sources,
         bench_models.fuse,
         bench_models.many_units,
+        bench_scale.skewed,
+        bench_scale.large_skewed,
+        bench_scale.wide_fuse,
+        bench_scale.serving,
+        bench_scale.busy,
         bench_models.reml,
         bench_factors.factors,
         bench_factors.large_factors,

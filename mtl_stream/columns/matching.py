@@ -37,7 +37,7 @@ def comparable(values: np.ndarray, other: np.dtype) -> pd.Index:
 
 def _hashed(keys: pd.Index) -> pd.Index:
     """Build the hash table of `keys` now. pandas would at the first use, and with no lock."""
-    keys.get_indexer(keys[:1])
+    keys.get_indexer(keys[:1].repeat(2))  # never equal to `keys`, for which it needs no table
     return keys
 
 
