@@ -25,6 +25,7 @@ from mtl_stream.predict import outputs
 from mtl_stream.report import datasets, export, page, text
 from mtl_stream.report.heterogeneity import Heterogeneity
 from mtl_stream.report.plots import Plots
+from mtl_stream.report.profile import profile
 from mtl_stream.sources.convert import convert as convert
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.checkpoint import finishing
@@ -53,6 +54,7 @@ class Fit(Model):
     unit_table, vcov, findings = inference.unit_table, inference.vcov, property(text.findings)
     donors, predict, save = transfer.donors, outputs.predict, schema.save
     summary, report, export = text.summary, page.report, export.export
+    profile = profile
     to_xarray, path = datasets.to_xarray, property(datasets.path_dataset)
     __repr__, _repr_html_ = text.headline, page.notebook_html
 

@@ -1,22 +1,36 @@
 """What each command does. Each returns its result as text and as a payload for `--json`."""
 
-import os
 import shlex
 import sys
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import fields
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import mtl_stream as mtl
 from mtl_stream import datasets
 from mtl_stream.cli import payloads
+from mtl_stream.cli.arguments import (
+    FUSING,
+    OPENING,
+    READING,
+    SIZE,
+    check_fit_outputs,
+    check_paths,
+    given,
+    given_family,
+    given_features,
+    given_locations,
+    located,
+    model_options,
+    opened_table,
+    read_summaries,
+    saved_summaries,
+    writing_options,
+)
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
-from mtl_stream.cli.unit_files import read_features, read_labels, read_locations, read_mapping
-from mtl_stream.errors import MtlError, StoreError
-from mtl_stream.families import is_gaussian
+from mtl_stream.cli.unit_files import read_mapping
+from mtl_stream.errors import MtlError
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.progress import counting
@@ -24,174 +38,22 @@ from mtl_stream.fitting.stability import REFITS, refit
 from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.io.atomic import atomic_file, check_destination
-from mtl_stream.io.location import Location, display, locate, refuse_overlap
-from mtl_stream.io.stores import ConflictError, stored_kind
+from mtl_stream.io.location import display
+from mtl_stream.io.stores import ConflictError
 from mtl_stream.io.tables import table_format
 from mtl_stream.model import schema
 from mtl_stream.options import pick
 from mtl_stream.report.drawing import require_matplotlib
-from mtl_stream.sources.base import Opening, Source
 from mtl_stream.sources.opening import open_source
-from mtl_stream.sources.paths import names_a_table
 from mtl_stream.streaming.checkpoint import finishing
 from mtl_stream.streaming.passes import Reading
-from mtl_stream.streaming.summarize import summarize_rows
 from mtl_stream.suppliers import judge_rows, open_supplier, summary_supplier
 
 Result: TypeAlias = tuple[str | None, dict[str, Any]]
 
-_OPENING, _READING, _FUSING = (
-    " ".join(field.name for field in fields(kind)) for kind in (Opening, Reading, FitOptions)
-)
-_SIZE = "n_units rows_per_unit n_subgroups seed"
-_INPUTS = "data fit holdout labels unit_features families locations checkpoint cache"
-_TABLES = "export export_coefficients export_unit_table export_effects"
-_OUTPUTS = f"out {_TABLES} report plot"
-
-
-def _given(args: Namespace, names: str) -> dict[str, Any]:
-    values = {name: getattr(args, name, None) for name in names.split()}
-    if _READING in names:  # `--clustered` chooses among a finished fit's errors
-        values["clustered"] = getattr(args, "clustered_by", None)
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _at(path: str, args: Namespace) -> Location:
-    return locate(path, args.storage_options)
-
-
-def _open(path: str, args: Namespace) -> Source:
-    return open_source(path, Opening(**_given(args, _OPENING)))
-
-
-def _writing(args: Namespace) -> dict[str, Any]:
-    return _given(args, "overwrite storage_options")
-
-
-def _check_paths(args: Namespace) -> None:
-    """Refuse an output that is also an input, or another output, or that cannot be written."""
-
-    def address(path: str) -> str:
-        return path.rstrip("/") if "://" in path else os.path.realpath(os.path.expanduser(path))
-
-    taken = {address(path) for path in _given(args, _INPUTS).values()}
-    for path in _given(args, _OUTPUTS).values():
-        if address(path) in taken:
-            raise StoreError(f"{display(path)} is in use twice. Give the output another path.")
-        taken.add(address(path))
-        if "://" not in path:
-            folder = next(filter(Path.exists, Path(address(path)).parents), Path(path))
-            if not (folder.is_dir() and os.access(folder, os.W_OK)):
-                raise StoreError(f"Cannot write in {folder}. Give the output another path.")
-    if getattr(args, "holdout", None) and address(args.holdout) == address(args.data):
-        raise MtlError(
-            "--holdout is the same as DATA, and --where does not apply to it, so the fit would "
-            "be judged on its own rows. Summarize the held-out rows with a --where of their own."
-        )
-    if getattr(args, "overwrite", False):
-        _spare_tables(args)
-
-
-def _spare_tables(args: Namespace) -> None:
-    """Refuse to replace a file that a folder or a glob among the inputs takes in."""
-    tables = [
-        location
-        for path in _given(args, "data holdout labels unit_features families locations").values()
-        if _kind(path, args) in (None, "rows")
-        for location in _open(path, args).locations()
-    ]
-    for path in _given(args, _OUTPUTS).values():
-        refuse_overlap(_at(path, args), tables)
-
-
-def _saved_summaries(args: Namespace) -> Any:
-    """Return DATA loaded if it is saved summaries, and None if it is rows."""
-    kind = _kind(args.data, args)
-    if kind == "fit":
-        raise MtlError(f"{display(args.data)} is a saved fit. Give rows, or saved summaries.")
-    if kind != "summaries":
-        if args.formula is None:
-            raise MtlError(
-                f"{display(args.data)} is not saved summaries, so a FORMULA must follow it, such "
-                "as 'y ~ x + (1 + z | unit)'."
-            )
-        return None
-    for name, value in _given(args, f"{_READING} family families").items():
-        if name not in _OPENING.split() and (name, value) != ("family", "gaussian"):
-            flag = "clustered-by" if name == "clustered" else name
-            raise MtlError(f"--{flag} needs the rows, and {display(args.data)} holds summaries.")
-    return mtl.Summaries.load(_at(args.data, args))
-
-
-def _kind(path: str, args: Namespace) -> str | None:
-    # A signed URL, or leave to read one object, allows no look for a store below it.
-    return None if names_a_table(location := _at(path, args)) else stored_kind(location)
-
-
-def _read(data: str, formula: str, args: Namespace, **changes: Any) -> Any:
-    with progress("Reading") as advance:
-        reading = Reading(progress=advance, **_given(args, _READING) | changes)
-        return summarize_rows(data, formula, reading)
-
-
-def _locations(args: Namespace, units: Any) -> Any:
-    return None if args.locations is None else read_locations(_open(args.locations, args), units)
-
-
-def _check_fit_outputs(args: Namespace) -> None:
-    """Refuse now what would otherwise fail after the pass."""
-    if args.out:
-        check_destination(_at(args.out, args), "fit", overwrite=args.overwrite)
-    for path in _given(args, _TABLES).values():
-        table_format(_at(path, args))
-    for path in _given(args, f"{_TABLES} report").values():
-        check_destination(_at(path, args), overwrite=args.overwrite)
-    if args.report:
-        require_matplotlib()
-    elif args.locations:
-        raise MtlError("--locations places the units on the report's map. Add --report FILE.")
-
-
-def _family(args: Namespace, units: tuple[str, ...]) -> Any:
-    if args.family and args.families:
-        raise MtlError("--family and --families each set the family. Give one.")
-    if args.families:
-        return read_mapping(_open(args.families, args), "family", units)
-    return args.family or "gaussian"
-
-
-def _features(args: Namespace, units: tuple[str, ...]) -> dict[str, Any]:
-    given = _given(args, "unit_features")
-    return {name: read_features(_open(path, args), units) for name, path in given.items()}
-
-
-def _model(args: Namespace, summaries: Any, units: tuple[str, ...]) -> dict[str, Any]:
-    """Return the options of the model, with the files that they name read."""
-    options = _given(args, _FUSING)
-    options["family"] = _family(args, units)
-    if args.labels:
-        options["labels"] = read_labels(_open(args.labels, args), units)
-    options |= _features(args, units)
-    pick(FitOptions, options | {"holdout": None})  # a mistake should not wait for the held-out rows
-    if args.holdout and _kind(args.holdout, args) == "summaries":
-        options["holdout"] = mtl.Summaries.load(_at(args.holdout, args))
-    elif args.holdout and is_gaussian(options["family"]):
-        formula, weights = args.formula or summaries.formula, (summaries or args).weights
-        options["holdout"] = _read(
-            args.holdout,
-            formula,
-            args,
-            weights=weights,
-            where=None,
-            checkpoint=None,
-            cache=None,
-            clustered=None,
-        )
-    return options
-
 
 def _check_stability(args: Namespace) -> None:
-    for name in _given(args, "labels holdout lam"):
+    for name in given(args, "labels holdout lam"):
         raise MtlError(
             f"--stability repeats the search on some of the units, and --{name} is for all of "
             "them. Give one of the two."
@@ -201,23 +63,23 @@ def _check_stability(args: Namespace) -> None:
 def fit(args: Namespace) -> Result:
     if args.stability:
         _check_stability(args)
-    _check_fit_outputs(args)
-    summaries = _saved_summaries(args)
+    check_fit_outputs(args)
+    summaries = saved_summaries(args)
     units = parse_formula(args.formula or summaries.formula).units
-    locations, options = _locations(args, units), _model(args, summaries, units)
+    locations, options = given_locations(args, units), model_options(args, summaries, units)
     with progress("Reading") as advance, progress("Searching", "steps") as searching:
         fusing = pick(FitOptions, options | {"search_progress": searching})
         opened: AbstractContextManager[Supplier]
         if summaries is None:
             family = options["family"]
-            reading = Reading(progress=advance, **_given(args, _READING))
+            reading = Reading(progress=advance, **given(args, READING))
             opened = open_supplier(args.data, args.formula, family, reading, fusing)
         else:
             opened = nullcontext(summary_supplier(summaries, args.formula, fusing))
         with opened as supplier:
             fitted = mtl.Fit.of(fit_model(supplier, fusing))
 
-    writing, errors = _writing(args), {"clustered": args.clustered}
+    writing, errors = writing_options(args), {"clustered": args.clustered}
     if args.out:
         fitted.save(args.out, **writing)
     if args.export:
@@ -240,10 +102,10 @@ def fit(args: Namespace) -> Result:
 
 
 def _save_summaries(summaries: Any, args: Namespace) -> Result:
-    summaries.save(args.out, min_unit_size=args.min_unit_size, **_writing(args))
+    summaries.save(args.out, min_unit_size=args.min_unit_size, **writing_options(args))
     withheld = int((summaries.count < args.min_unit_size).sum())
     if withheld:
-        summaries = mtl.Summaries.load(_at(args.out, args))
+        summaries = mtl.Summaries.load(located(args.out, args))
     left_out = f", without {withheld:,} units of under {args.min_unit_size} rows" * bool(withheld)
     payload = {"out": display(args.out), "n_units_withheld": withheld}
     text = f"{summaries!r}\nSaved to {display(args.out)}{left_out}"
@@ -251,29 +113,31 @@ def _save_summaries(summaries: Any, args: Namespace) -> Result:
 
 
 def summarize(args: Namespace) -> Result:
-    check_destination(_at(args.out, args), "summaries", overwrite=args.overwrite)
-    return _save_summaries(_read(args.data, args.formula, args), args)
+    check_destination(located(args.out, args), "summaries", overwrite=args.overwrite)
+    return _save_summaries(read_summaries(args.data, args.formula, args), args)
 
 
 def merge(args: Namespace) -> Result:
-    check_destination(_at(args.out, args), "summaries", overwrite=args.overwrite)
-    options = _given(args, "reused_names storage_options")
+    check_destination(located(args.out, args), "summaries", overwrite=args.overwrite)
+    options = given(args, "reused_names storage_options")
     while True:
         with suppress(ConflictError):  # another merge came first, so add to its total
             return _save_summaries(mtl.merge(args.summaries, **options), args)
 
 
 def update(args: Namespace) -> Result:
-    check_destination(_at(args.out, args), "fit", overwrite=args.overwrite)
-    before, options = mtl.Fit.of(schema.load(_at(args.saved, args))), _given(args, _READING)
+    check_destination(located(args.out, args), "fit", overwrite=args.overwrite)
+    before, options = mtl.Fit.of(schema.load(located(args.saved, args))), given(args, READING)
     args.formula = before.formula
-    data = _saved_summaries(args) or args.data
-    options |= _features(args, before.design.units)
+    data = saved_summaries(args) or args.data
+    options |= given_features(args, before.design.units)
     if args.families:
-        options["family"] = read_mapping(_open(args.families, args), "family", before.design.units)
+        options["family"] = read_mapping(
+            opened_table(args.families, args), "family", before.design.units
+        )
     with progress("Reading") as advance:
         fitted = before.with_units(data, progress=advance, **options)
-    fitted.save(args.out, **_writing(args))
+    fitted.save(args.out, **writing_options(args))
     cautions = [each for each in fitted.cautions if each not in before.cautions]
     for caution in cautions:
         note(caution)
@@ -288,14 +152,14 @@ def heterogeneity(args: Namespace) -> Result:
         raise MtlError("heterogeneity cannot allow for drift. Leave --time out.")
     if args.plot:
         require_matplotlib()
-        ending = table_format(picture := _at(args.plot, args), (".png", ".svg", ".pdf"))[1:]
+        ending = table_format(picture := located(args.plot, args), (".png", ".svg", ".pdf"))[1:]
         check_destination(picture, overwrite=args.overwrite)
-    if summaries := _saved_summaries(args):
+    if summaries := saved_summaries(args):
         result = mtl.heterogeneity(summaries, formula=args.formula)
     else:
-        family = _family(args, parse_formula(args.formula).units)
+        family = given_family(args, parse_formula(args.formula).units)
         with progress("Reading") as advance:
-            reading = Reading(progress=advance, **_given(args, _READING))
+            reading = Reading(progress=advance, **given(args, READING))
             result = judge_rows(args.data, args.formula, family, reading)
     if args.plot:
         with atomic_file(picture, overwrite=args.overwrite) as file:
@@ -307,9 +171,11 @@ def heterogeneity(args: Namespace) -> Result:
 def predict(args: Namespace) -> Result:
     if args.json and not args.out:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
-    fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
-    options = _given(args, f"level interval scale where keep threads {_OPENING}") | _writing(args)
-    options |= _features(args, fitted.design.units)
+    fitted = mtl.Fit.of(schema.load(located(args.fit, args)))
+    options = given(args, f"level interval scale where keep threads {OPENING}") | writing_options(
+        args
+    )
+    options |= given_features(args, fitted.design.units)
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
     with nullcontext() if quiet else progress("Predicting") as advance:
@@ -330,29 +196,35 @@ def predict(args: Namespace) -> Result:
 
 
 def report(args: Namespace) -> Result:
-    fitted = mtl.Fit.of(schema.load(_at(args.fit, args)))
+    fitted = mtl.Fit.of(schema.load(located(args.fit, args)))
     fitted.report(
         args.out,
-        locations=_locations(args, fitted.design.units),
+        locations=given_locations(args, fitted.design.units),
         plots=not args.no_plots,
-        **_given(args, "title clustered"),
-        **_writing(args),
+        **given(args, "title clustered"),
+        **writing_options(args),
     )
     return f"Wrote {display(args.out)}", {"out": display(args.out)}
 
 
+def profile(args: Namespace) -> Result:
+    fitted = mtl.Fit.of(schema.load(located(args.fit, args)))
+    found = fitted.profile(given_features(args, fitted.design.units).get("unit_features"))
+    return repr(found), vars(found)
+
+
 def convert(args: Namespace) -> Result:
     with progress("Converting") as advance:
-        options = _given(args, f"columns ids {_OPENING}") | _writing(args)
+        options = given(args, f"columns ids {OPENING}") | writing_options(args)
         mtl.convert(args.data, args.out, progress=advance, **options)
-    store, out = open_source(_at(args.out, args)), display(args.out)
+    store, out = open_source(located(args.out, args)), display(args.out)
     text = f"Wrote {store.n_rows:,} rows of {len(store.names)} columns to {out}"
     return text, {"out": out, "n_rows": store.n_rows, "columns": list(store.names)}
 
 
 def simulate(args: Namespace) -> Result:
     with progress("Simulating") as advance:
-        options = _given(args, f"{_SIZE} p q psi sigma2 interleaved") | _writing(args)
+        options = given(args, f"{SIZE} p q psi sigma2 interleaved") | writing_options(args)
         truth = datasets.simulate(args.out, progress=advance, **options)
     n_rows, out = args.n_units * args.rows_per_unit, display(args.out)
     text = (
@@ -363,20 +235,20 @@ def simulate(args: Namespace) -> Result:
 
 
 def compare(args: Namespace) -> Result:
-    options = _given(args, f"{_READING} {_FUSING}")
+    options = given(args, f"{READING} {FUSING}")
     with progress("Comparing") as advance:
         comparison = mtl.compare(args.data, args.formula, progress=advance, **options)
     return str(comparison), comparison.to_dict()
 
 
 def demo(args: Namespace) -> Result:
-    return run_demo(**_given(args, _SIZE))
+    return run_demo(**given(args, SIZE))
 
 
 def run(args: Namespace) -> None:
     """Run the command and print its result."""
-    args.read_options = _given(args, "encoding sep") or None
-    _check_paths(args)
+    args.read_options = given(args, "encoding sep") or None
+    check_paths(args)
     with finishing(*(getattr(args, name, None) for name in ("checkpoint", "storage_options"))):
         with announce_compiling():
             text, payload = globals()[args.command](args)

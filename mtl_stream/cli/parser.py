@@ -236,6 +236,12 @@ def _report(parser: argparse.ArgumentParser) -> None:
     add("--no-plots", action="store_true", help="leave out the plots, which need matplotlib")
 
 
+def _profile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("fit", metavar="FIT", help="a fit that 'fit -o' saved")
+    _add_unit_features(parser.add_argument)
+    _add_opening(parser.add_argument)
+
+
 def _convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help=_DATA)
@@ -272,6 +278,7 @@ _COMMANDS = {
     "fit": (_fit, "find the subgroups and estimate the model"),
     "predict": (_predict, "predict each row from a saved fit"),
     "update": (_update, "give a saved fit new units or, with a time, later rows, without a refit"),
+    "profile": (_profile, "tell what sets each subgroup of a saved fit apart"),
     "report": (_report, "write a saved fit as one HTML page"),
     "heterogeneity": (_heterogeneity, "tell which terms differ between units"),
     "summarize": (_summarize, "read the rows once and save each unit's summary"),

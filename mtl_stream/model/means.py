@@ -12,6 +12,7 @@ from mtl_stream.summaries.moments import Moments, pair_places
 
 _FEWEST = 0.5  # units, by their probabilities, that a subgroup needs for a mean
 _RANGED = 5000  # units that tell the usual range of a column
+_OVERSHOOT = 0.27  # an exponential's low end, as a share of its high one, were it evenly spread
 _BEYOND = 0.05  # the share of units whose values may pass either end of that range
 
 
@@ -102,7 +103,9 @@ def _ranges(moments: Moments, labels: np.ndarray, n_subgroups: int) -> np.ndarra
         table = pd.DataFrame(values)
         own = table.groupby(labels).quantile(share).reindex(range(n_subgroups))
         ends.append(np.where(is_flag, round(share), own.fillna(table.quantile(share))))
-    return np.array(ends)
+    low, high = ends
+    # A skewed time or amount would otherwise seem to start just below zero.
+    return np.array([np.where((low < 0) & (-low < _OVERSHOOT * high), 0.0, low), high])
 
 
 def by_labels(units: Units, n_subgroups: int, known: np.ndarray) -> Averager:

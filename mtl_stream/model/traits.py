@@ -16,7 +16,8 @@ def to_level(fit: Model) -> np.ndarray:
     basis = fit.solution.basis
     change = np.eye(basis.q)
     if 0 <= basis.intercept < basis.q:
-        change[basis.intercept] += basis.centre[: basis.q]
+        change[basis.intercept] += (fit.means.overall if fit.means else basis.centre)[: basis.q]
+        change[basis.intercept, basis.intercept] = 1.0
     return change
 
 

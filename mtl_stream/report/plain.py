@@ -1,14 +1,20 @@
 """The answer of a fit in plain sentences, for a reader who does not know the model."""
 
+from contextlib import suppress
+
 import numpy as np
 
-from mtl_stream.formula.bases import call_of, is_basis, is_curve, read_basis
+from mtl_stream.errors import ModelError
+from mtl_stream.formula.bases import call_of, is_basis, is_curve
 from mtl_stream.formula.features import Feature
 from mtl_stream.formula.syntax import Node
+from mtl_stream.model.curves import columns_along, columns_in, usual_range, variable_of
 from mtl_stream.model.record import Model
-from mtl_stream.model.traits import Traits, traits
+from mtl_stream.model.traits import Traits, to_level, traits
 
 _MOST_TOLD = 12  # subgroups that get a sentence
+_AT_THE_MEANS = " (at the features' means)"
+_POINTS = 21  # at which curves are compared
 _MOST_TRAITS = 2  # in a sentence
 _MINOR = 1 / 3  # a term is left out if it parts a subgroup less than this share of the best one
 _SURE = 0.9  # the probability of a unit that is placed with confidence
@@ -16,9 +22,10 @@ _CLEAR = 20.0  # evidence of a valley. Up to about 8 can be chance
 _FEW_DOUBTS = 0.05  # the share of misplaced units up to which a grouping is called clear
 
 
-def number(value: float) -> str:
-    """Return three significant digits, or a whole number."""
-    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+def number(value: float, digits: int = 3) -> str:
+    """Return a few significant digits, or a whole number."""
+    is_whole = 10**digits - 0.5 <= abs(value) < 1e15
+    return f"{value:,.0f}" if is_whole else f"{value + 0.0:.{digits}g}"
 
 
 def percent(share: float) -> str:
@@ -36,10 +43,6 @@ def name_of(fit: Model, place: int) -> str:
     return f"Subgroup {name!r}" if isinstance(name, str) else f"Subgroup {name}"
 
 
-def _columns(*nodes: Node) -> set[str]:
-    return {each.value for node in nodes for each in node.walk() if each.op == "column"}
-
-
 class _Words:
     """Says what a coefficient means on the scale of the response."""
 
@@ -52,6 +55,8 @@ class _Words:
             self._is, self.subject = "are", f"the odds of {outcome}"
         elif self._times:
             self.subject = f"the {'rate of' if fit.design.parsed.offsets else 'mean of'} {response}"
+        elif fit.estimates:
+            self.subject = "the intercept"
         elif fit.family == "mixed":
             self.subject = f"{response}, on its link's scale,"
 
@@ -72,34 +77,32 @@ class _Words:
             len(feature.parts) == 1
             and not fit.estimates
             and feature.name not in fit.departures.terms
-            and not _columns(*feature.term) & _columns(*(node for term in others for node in term))
+            and not columns_in(*feature.term)
+            & columns_in(*(node for term in others for node in term))
         )
 
-    def curve_of(self, feature: Feature) -> str | None:
+    def curve_of(self, feature: Feature) -> Node | None:
         """Return the variable of the spline or polynomial that a column belongs to."""
         if len(feature.term) != 1 or not is_basis(node := feature.term[0]):
             return None
         parts = (each for other in self._fit.design.features for each in other.term)
         bends = any(is_curve(each) and call_of(each) == call_of(node) for each in parts)
-        return read_basis(call_of(node).text).x.name if bends else None
+        return variable_of(node) if bends else None
 
-    def effect(self, feature: Feature, value: float, average: float | None = None) -> str:
-        """Return a clause about a coefficient, beside the `average` one if that is given."""
+    def effect(self, feature: Feature, value: float, average: float) -> str:
+        """Return a clause about a coefficient, beside the `average` one."""
         start = f"{self.subject} {self._is}"
-        if curve := self.curve_of(feature):
-            return f"it has a curve of its own in {curve}"
-        if not feature.parts and not self._fit.estimates:
-            given = ", other things equal" * (len(self._fit.design.features) > 1)
-            return f"{start} {self._gap(value)} in the average unit{given}"
+        if not feature.parts:
+            is_placed = len(self._fit.design.heterogeneous) > 1 and not self._fit.estimates
+            return f"{start} {self._gap(value)} in the average unit" + _AT_THE_MEANS * is_placed
         if not self._is_alone(feature):
-            overall = "" if average is None else f" ({number(average)} over all units)"
             if feature.name in self._fit.departures.terms:
                 return f"the coefficient of {feature.name} is {value:+.3g} from the average unit's"
-            return f"the coefficient of {feature.name} is {number(value)}{overall}"
-        overall = ""
-        if average is not None:
-            plain = ("+" if average > 0 else "") + number(average)
-            overall = f" ({self._ratio(average) if self._times else plain} over all units)"
+            return (
+                f"the coefficient of {feature.name} is {number(value)} ({number(average)} overall)"
+            )
+        plain = f"{'+' if average > 0 else ''}{number(average)}"
+        overall = f" ({self._ratio(average) if self._times else plain} overall)"
         [(node, level)] = feature.parts
         if level is not None:
             if not any(not each.parts for each in self._fit.design.features):
@@ -111,12 +114,26 @@ class _Words:
         change = f"{self._is} multiplied by {self._ratio(value)}" if self._times else change
         return f"{self.subject} {change} when {node.name} rises by 1{overall}"
 
+    def bend(self, variable: Node, gaps: np.ndarray, place: int) -> str:
+        """Say where a curve is furthest from the average one. `gaps` (q,) are of its terms."""
+        fit, features = self._fit, self._fit.design.features[: len(gaps)]
+        with suppress(ModelError):  # the fit may lack the means that a curve needs
+            low, high = usual_range(fit, variable)[:, place]
+            grid, gaps = np.linspace(low, high, _POINTS), np.linalg.solve(to_level(fit), gaps)
+            curve = columns_along(fit, features, variable, grid) @ gaps
+            if np.isfinite(curve).all():
+                far = np.abs(curve).argmax()
+                where = f"{variable.name} = {number(grid[far], 2)}"
+                gap = f"{self.subject} {self._is} {self._gap(curve[far])} in the average unit"
+                return f"its curve differs most near {where}, where {gap}"
+        return f"it has a curve of its own in {variable.name}"
+
     def variation(self, feature: Feature, average: float, spread: float) -> str:
         """Return a clause about the range of a coefficient that holds most units."""
         low, high = average - 2 * spread, average + 2 * spread
         if curve := self.curve_of(feature):
-            return f"they differ in their curves in {curve}"
-        if not feature.parts and not self._fit.estimates:
+            return f"they differ in their curves in {curve.name}"
+        if not feature.parts:
             reach = f"a factor of {self._ratio(high)}" if self._times else number(high)
             return f"{self.subject} {self._is} within {reach} of the average unit's"
         if self._is_alone(feature) and feature.parts[0][1] is None:
@@ -126,21 +143,30 @@ class _Words:
             return f"{self.subject} {change} when {feature.name} rises by 1"
         return f"the coefficient of {feature.name} is from {number(low)} to {number(high)}"
 
-
-def _joined(clauses: list[str]) -> str:
-    return ", and ".join(dict.fromkeys(clauses))
+    def joined(self, clauses: list[str]) -> str:
+        """Join distinct clauses, without saying a subject twice."""
+        first, *others = list(dict.fromkeys(clauses)) or [""]
+        subject = f"{self.subject} " * first.startswith(f"{self.subject} ")
+        return ", and ".join([first, *(each.removeprefix(subject) for each in others)])
 
 
 def _subgroup(fit: Model, found: Traits, place: int, size: int) -> str:
-    words, distance = _Words(fit), found.distance[place]
-    best = np.argsort(-distance, kind="stable")[:_MOST_TRAITS]
+    words, distance, features = _Words(fit), found.distance[place], fit.design.features
+    values, gaps = found.values[place], found.values[place] - found.average
+    best = [
+        j for j in np.argsort(-distance, kind="stable") if distance[j] > _MINOR * distance.max()
+    ]
+    # A subgroup between two others is apart in a term in which it is also like the average.
+    best = [j for j in best if abs(gaps[j]) > found.spread[j]] or best[:1]
+    bent = {j: variable for j in best if (variable := words.curve_of(features[j]))}
     clauses = [
-        words.effect(fit.design.features[j], found.values[place, j], found.average[j])
-        for j in best
-        if distance[j] > _MINOR * distance.max()
+        words.bend(bent[j], gaps, place)
+        if j in bent
+        else words.effect(features[j], values[j], found.average[j])
+        for j in [j for j in best if features[j].parts or not bent][:_MOST_TRAITS]
     ]
     start = f"{name_of(fit, place)} has {counted(size, 'unit')} ({percent(size / fit.n_units)})"
-    return f"{start}: {_joined(clauses) or 'no term sets it apart'}."
+    return f"{start}: {words.joined(clauses) or 'no term sets it apart'}."
 
 
 def _population(fit: Model, found: Traits) -> list[str]:
@@ -152,7 +178,7 @@ def _population(fit: Model, found: Traits) -> list[str]:
         for j in np.argsort(-reach, kind="stable")[:_MOST_TRAITS]
         if reach[j] * basis.y_scale > 1e-3  # of the noise: less is a variance of zero
     ]
-    differ = f"In most of them, {_joined(clauses)}."
+    differ = f"In most of them, {words.joined(clauses)}."
     if not clauses:
         differ = "They differ no more than noise would make them."
     if fit.chosen_by in ("user", "limit"):
@@ -175,10 +201,10 @@ def _trust(fit: Model) -> str:
     if (probabilities := fit.solution.units.probabilities) is not None:
         best = probabilities.max(axis=1)
         wrong = 1 - best.mean()
-        placed = f"{percent((best >= _SURE).mean())} of the units are at least {_SURE:.0%} sure"
-        placed = f"{placed[0].upper()}{placed[1:]} of their subgroup"
+        sure = percent((best >= _SURE).mean()).replace("100%", "all").capitalize()
+        placed = f"{sure} of the units are placed with a probability of {_SURE:.0%} or more"
         if (misplaced := round(wrong * fit.n_units)) > 0:
-            placed += f", and about {misplaced:,} may be in the wrong one"
+            placed += f", and about {misplaced:,} may be misplaced"
     if fit.chosen_by == "user":
         return f"These subgroups were asked for, and may be slices of one population. {placed}."
     if not len(evidence := fit.boundaries["evidence"]):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.errors import ModelError
+from mtl_stream.model.curves import usual_level
 from mtl_stream.model.inference import coef_table, errors_named
 from mtl_stream.model.record import Model
+from mtl_stream.model.traits import to_level, traits
 from mtl_stream.options import check_choice, checked
 from mtl_stream.report import drawing
+from mtl_stream.report.curves import draw_curves
 from mtl_stream.report.drawing import GREY, INK, colour, literal, panels, prepare, span, tidy
 from mtl_stream.report.forecasts import draw_forecasts
 from mtl_stream.report.levels import Apart, set_apart
@@ -22,17 +26,18 @@ _MOST_LINES = 600
 _MOST_ROWS = 60  # of coefficients in one panel
 _MOST_LEVELS = 400  # marks across a strip, which are then some two pixels apart
 _PAIRED_TERMS = 4
-_REMOTE = 2.0  # deviations from zero, past which a feature's values hardly reach it
 
 
 class Plots:
-    """`fit.plot.path()`, `.units()`, `.coefficients()`, `.map()` and `.forecast()`."""
+    """`fit.plot.path()`, `.units()`, `.curves()`, `.coefficients()`, `.map()` and `.forecast()`."""
 
     def __init__(self, fit: Model) -> None:
         self._fit = fit
 
     def __repr__(self) -> str:
-        return "Plots of a fit: call .path(), .units(), .coefficients(), .map() or .forecast()"
+        return (
+            "Plots of a fit: .path(), .units(), .curves(), .coefficients(), .map() or .forecast()"
+        )
 
     def _terms(self, terms: str | Sequence[str] | None, most: int) -> list[str]:
         """Return `terms` checked, or else those in which the subgroups differ most."""
@@ -42,14 +47,9 @@ class Plots:
             for term in terms:
                 check_choice("heterogeneous term", term, fit.design.heterogeneous)
             return terms
-        population, alpha = fit.solution.population, fit.alpha
-        between = (alpha - population.share @ alpha).pow(2).mul(population.share, axis=0).sum()
-        within = np.diag(fit.solution.basis.psi(np.linalg.pinv(population.precision)))
-        best = (
-            (between / within)[list(fit.group_on or alpha)].fillna(0).round(9).nlargest(most).index
-        )
-        others = [term for term in alpha if term not in best][: most - len(best)]
-        return [term for term in alpha if term in best or term in others]
+        apart = fit.solution.population.share @ traits(fit).distance ** 2
+        best = np.argsort(-apart.round(9), kind="stable")[:most]
+        return [fit.design.heterogeneous[j] for j in sorted(best)]
 
     @checked
     def path(self, term: str | None = None, *, figure: Any = None) -> Any:
@@ -127,6 +127,7 @@ class Plots:
 
         The default is the four terms in which subgroups differ most. The estimates come from each
         unit's rows alone; with `shrunk`, or if most units have too few rows, from `unit_coefs`.
+        The intercept is shown as the level: the linear predictor at the mean of the features.
         Crosses mark `fit.outliers`, at the edge if they lie beyond it.
         """
         fit, terms = self._fit, self._terms(terms, _PAIRED_TERMS)
@@ -167,20 +168,21 @@ class Plots:
         return figure
 
     def _centred(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
-        """Return `table`, alpha and the axes' names, with a level in place of a remote intercept.
-
-        Where a feature's zero is far from its values, the intercept only mirrors the slope.
-        """
-        fit, basis = self._fit, self._fit.solution.basis
-        q, names = basis.q, {term: literal(term) for term in table}
-        deviations = np.linalg.norm(np.linalg.inv(basis.matrix[:q, :q]), axis=0)
-        centre = basis.centre[:q] * (np.abs(basis.centre[:q]) > _REMOTE * deviations)
-        if not 0 <= basis.intercept < q or not centre.any():
+        """Return `table`, alpha and the axes' names, with the level in place of the intercept."""
+        fit, basis, population = self._fit, self._fit.solution.basis, self._fit.solution.population
+        names = {term: literal(term) for term in table}
+        if fit.estimates or not 0 <= basis.intercept < basis.q or len(fit.design.features) == 1:
             return table, fit.alpha, names
-        level = table.columns[basis.intercept]
-        names[level] = literal(f"level at the mean of {', '.join(table.columns[centre != 0])}")
+        level, centre, rest = table.columns[basis.intercept], to_level(fit)[basis.intercept], 0.0
+        with suppress(ModelError):  # without their means, the global terms stay at zero
+            moved = basis.theta(population.alpha, population.beta) - fit.departures.theta(
+                population.alpha
+            )
+            rest = usual_level(fit) + moved[0] @ centre
+        names[level] = "level at the mean of the features"
         table, alpha = (
-            t.assign(**{level: t[level] + t.fillna(0) @ centre}) for t in (table, fit.alpha)
+            t.assign(**{level: (t.fillna(0) @ centre + rest).mask(t[level].isna())})
+            for t in (table, fit.alpha)
         )
         return table, alpha, names
 
@@ -198,6 +200,24 @@ class Plots:
         axes.set(ylabel="units", xlim=limits, ylim=(0, 1.16 * top))
         axes.yaxis.get_major_locator().set_params(integer=True)
         drawing.number_subgroups(axes, np.c_[means, [1.08 * top] * fit.n_subgroups], fit.subgroups)
+
+    @checked
+    def curves(
+        self,
+        features: str | Sequence[str] | None = None,
+        *,
+        over: Any = None,
+        level: float = 0.95,
+        scale: str = "response",
+        figure: Any = None,
+    ) -> Any:
+        """Draw each subgroup's fitted line or curve against each of `features`, with intervals.
+
+        The default is up to three in which subgroups differ most. Other features stay at their
+        means. A curve spans its subgroup's usual values, or `over=(low, high)`. `scale` is
+        "response" or "link".
+        """
+        return draw_curves(self._fit, features, over, level, scale, figure)
 
     @checked
     def coefficients(

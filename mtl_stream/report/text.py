@@ -1,6 +1,7 @@
 """A fit in words."""
 
 import textwrap
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,8 @@ from mtl_stream.summaries.census import some
 
 _MOST_BOUNDARIES = 8  # in words; `Fit.boundaries` has them all
 _MOST_NAMED = 5  # columns in a sentence
+_MOST_PAIRS = 10  # of correlations: all those of five terms
+_NO_CORRELATION = 1e-9  # what rounding leaves where the formula allows none
 _WIDTH = 96  # characters in a line
 
 
@@ -84,10 +87,6 @@ def _about_the_subgroups(fit: Model) -> list[str]:
     return notes
 
 
-def _plainly(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-
-
 def _about_time(fit: Model) -> list[str]:
     if fit.solution.drift is None:
         return []
@@ -96,10 +95,12 @@ def _about_time(fit: Model) -> list[str]:
     if drift.unit:
         own = (
             f"Each unit drifts about its own line, with a standard deviation of {drift.unit:.3g}. "
-            f"Half of a departure is left after {_plainly(drift.half_life)} {steps}."
+            f"Half of a departure is left after {plain.number(drift.half_life)} {steps}."
         )
     if drift.shared:
-        season = f", and repeats every {_plainly(drift.season)} {steps}" * bool(drift.season > 0)
+        season = f", and repeats every {plain.number(drift.season)} {steps}" * bool(
+            drift.season > 0
+        )
         shared = f"The effect of time that they share varies by {drift.shared:.3g}{season}."
     return [f"{own} {shared}"]
 
@@ -220,15 +221,45 @@ def wrapped(sentences: list[str], indent: str) -> list[str]:
 
 
 def _as_text(table: pd.DataFrame) -> str:
-    subgroup = table["subgroup"].astype(object).fillna("all")
     formats = {"p_value": lambda value: "<0.001" if value < 0.001 else f"{value:.3f}"}
-    table = table.drop(columns="subgroup").set_index([subgroup, "term"])
+    is_global = table["subgroup"].isna().all()
+    table = table.drop(columns="subgroup") if is_global else table.astype({"subgroup": object})
+    table = table.set_index(["term"] if is_global else ["subgroup", "term"])
     return table.to_string(float_format="{:.5g}".format, formatters=formats)
 
 
 def _deviations(covariance: pd.DataFrame) -> str:
     deviations = np.sqrt(np.maximum(np.diag(covariance), 0))
     return ", ".join(f"{term} {sd:.4g}" for term, sd in zip(covariance, deviations, strict=True))
+
+
+def correlations(covariance: pd.DataFrame) -> list[str]:
+    """Name the correlation of each pair of terms that vary, or of the strongest pairs."""
+    deviations = np.sqrt(np.maximum(np.diag(covariance), 0))
+    pairs = [
+        (f"{covariance.index[a]} and {covariance.index[b]}", covariance.iloc[a, b] / scale)
+        for a, b in zip(*np.triu_indices(len(covariance), 1), strict=True)
+        if (scale := deviations[a] * deviations[b]) > 0
+    ]
+    pairs = [pair for pair in pairs if abs(pair[1]) > _NO_CORRELATION]
+    name = "The strongest correlations" if len(pairs) > _MOST_PAIRS else "Correlations"
+    strongest = sorted(pairs, key=lambda pair: -abs(pair[1]))[:_MOST_PAIRS]
+    told = "; ".join(f"{terms} {value:.2f}" for terms, value in strongest)
+    return wrapped([f"{name}: {told}"] * bool(pairs), "  ")
+
+
+def references(fit: Model, terms: pd.Series) -> list[str]:
+    """Name the level that each category's coefficients among `terms` are measured against."""
+    shown, features = set(terms), [*fit.design.features, *fit.departures.features]
+    used: dict[Any, set[Any]] = {}
+    for feature in features:
+        for node, level in feature.parts:
+            if level is not None and feature.name in shown:
+                used.setdefault((frozenset(feature.term), node), set()).add(level)
+    levels = fit.design.levels
+    found = {node: levels[node][0] for (_, node), own in used.items() if levels[node][0] not in own}
+    told = ", ".join(f"{node.name} = {level!r}" for node, level in found.items())
+    return wrapped([f"Reference levels: {told}"] * bool(found), "")
 
 
 def further_spreads(fit: Model) -> list[str]:
@@ -249,10 +280,15 @@ def summary(fit: Model, *, clustered: bool | None = None) -> Summary:
     """
     table, long = set_apart(fit, coef_table(fit, clustered=clustered))
     lines = [*wrapped(plain.answer(fit), ""), "", headline(fit), *wrapped(findings(fit), "  ")]
-    lines += ["", "Coefficients, with 95% intervals" + errors_named(fit, clustered)]
-    lines += [_as_text(table), ""]
+    is_global, intervals = table["subgroup"].isna(), "95% intervals" + errors_named(fit, clustered)
+    lines += ["", f"Coefficients of each subgroup, with {intervals}", _as_text(table[~is_global])]
+    if is_global.any():
+        lines += ["", "Coefficients that all units share", _as_text(table[is_global])]
+    lines += [*references(fit, table["term"]), ""]
     lines += [f"Standard deviation of units around their subgroup: {_deviations(fit.psi)}"]
-    lines += further_spreads(fit)
+    lines += correlations(fit.psi)
+    for line, covariance in zip(further_spreads(fit), [*fit.variances.values()][1:], strict=True):
+        lines += [line, *correlations(covariance)]
     if has_noise(fit):
         lines += [f"Standard deviation of the noise: {np.sqrt(fit.sigma2):.4g}"]
     if np.isfinite(fit.loglik):

@@ -27,10 +27,15 @@ def drawn(figure):
 def test_units_are_their_own_estimates_by_subgroup(fit):
     [axes] = drawn(fit.plot.units())
     assert len(axes.lines) == 3
+    x, z = draw()[["x", "z"]].mean()
+    own, alpha = (
+        each.assign(Intercept=each.Intercept + each.z * z + fit.beta.x * x)
+        for each in (fit.unit_estimates, fit.alpha)
+    )
     for subgroup, line in enumerate(axes.lines):
-        np.testing.assert_allclose(line.get_xydata(), fit.unit_estimates[fit.labels == subgroup])
+        np.testing.assert_allclose(line.get_xydata(), own[fit.labels == subgroup])
         assert line.get_color() == colour(subgroup)
-    np.testing.assert_allclose([text.get_position() for text in axes.texts], fit.alpha)
+    np.testing.assert_allclose([text.get_position() for text in axes.texts], alpha)
     [histogram] = drawn(fit.plot.units(["z"], shrunk=True))
     assert histogram.patches[-1].get_data().values.sum() == fit.n_units
     with pytest.raises(mtl.ModelError, match="no heterogeneous term 'x'"):

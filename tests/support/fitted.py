@@ -48,3 +48,19 @@ def erratic_rows():
     """Return rows of three subgroups in which the slope of unit 7 is far from them all."""
     rows = draw(n_units=150)
     return rows.assign(y=rows["y"] - 25 * rows["z"] * (rows["unit"] == 7))
+
+
+def overlapping(n_units, seed):
+    """Return rows of two subgroups that overlap, and facts about the units that follow those.
+
+    In the first and second, `size` has the mean 10 and 14, and 20% and 70% are `urban`.
+    """
+    rng = np.random.default_rng(seed)
+    kind, unit = rng.random(n_units) < 0.4, np.arange(n_units).repeat(4)
+    x, noise = rng.normal(size=(2, len(unit)))
+    y = (1.6 * kind + rng.normal(0, 0.3, n_units))[unit] + x + noise
+    facts = {
+        "size": np.where(rng.random(n_units) < 0.2, np.nan, rng.normal(10 + 4 * kind, 2)),
+        "place": np.where(rng.random(n_units) < 0.2 + 0.5 * kind, "urban", "rural"),
+    }
+    return pd.DataFrame({"unit": unit, "x": x, "y": y}), pd.DataFrame(facts)
