@@ -10,7 +10,6 @@ import numpy as np
 
 from mtl_stream.accelerate import kernel
 from mtl_stream.glm.kernels import cumulants, exp
-from mtl_stream.streaming.simd import LANES, add_totals, load, multiply_add, splat, store
 
 # An axis gets more nodes the further eta spreads along it, since that is what bends the
 # likelihood away from a normal one. Past each spread, the count before it errs by about 1e-4.
@@ -19,7 +18,7 @@ _SPREADS = (0.001, 0.02, 0.08, 0.3, 0.8, 2.0, 4.0, 10.0, 28.0)
 # So wide a posterior has a cliff on one side and a long tail on the other. Past this count the
 # nodes are evenly spaced, out to this many deviations.
 _MOST_HERMITE, _REACH = 31, 11.0
-MOST_NODES = 75 * 8
+MOST_NODES = 600
 _AT_MODE = 1e-4  # the squared length, in deviations, of a Newton step that needs no check
 _MOST_STEPS = 200
 
@@ -165,10 +164,6 @@ def lay_nodes(
     for b in range(q):
         for k in range(size):
             nodes[q, k] -= (mode[b] + nodes[b, k]) ** 2 / 2
-    while size % LANES:  # nodes of no weight fill the last vector
-        for b in range(q + 1):
-            nodes[b, size] = -np.inf if b == q else 0.0
-        size += 1
     return size
 
 
@@ -190,29 +185,22 @@ def integrate(
     With d = u - mode, `means` (n, q + 3) gets each row's posterior mean of b, b', b'' and b' d (q),
     and `moments` (q + 1, q) that of d d' and of d.
     """
-    q, count, zero = len(mode), np.uint64(size), splat(0.0, LANES)
-    gaps, etas, out = (
-        np.intp(nodes.ctypes.data),
-        np.intp(table.ctypes.data),
-        np.intp(means.ctypes.data),
-    )
-    weights, line = gaps + 8 * q * MOST_NODES, table.shape[1]
+    q, count = len(mode), np.uint64(size)
     for r in range(n):
-        centre = own[2, r]
+        centre, first = own[2, r], np.uint64(r * size)
         for a in range(q):
             centre += own[3 + a, r] * mode[a]
-        for k in range(0, size, LANES):
-            eta = splat(centre, LANES)
-            for a in range(q):
-                along = load(gaps, a * MOST_NODES + k, LANES)
-                eta = multiply_add(splat(own[3 + a, r], LANES), along, eta)
-            store(etas, r * size + k, eta)
+        for k in range(count):
+            table[0, first + k] = centre
+        for a in range(q):
+            along = own[3 + a, r]
+            for k in range(count):
+                table[0, first + k] += along * nodes[a, k]
     cumulants(family, split * size, n * size, table)
     for r in range(n):
-        hits, trials = splat(own[0, r], LANES), splat(-own[1, r], LANES)
-        for k in range(0, size, LANES):
-            logs = multiply_add(hits, load(etas, r * size + k, LANES), load(weights, k, LANES))
-            store(weights, k, multiply_add(trials, load(etas, line + r * size + k, LANES), logs))
+        hits, trials, first = own[0, r], own[1, r], np.uint64(r * size)
+        for k in range(count):
+            nodes[q, k] += hits * table[0, first + k] - trials * table[1, first + k]
     top, total = -np.inf, 0.0
     for k in range(count):
         top = max(top, nodes[q, k])
@@ -222,19 +210,18 @@ def integrate(
     for k in range(count):
         nodes[q, k] /= total
     for r in range(n):
-        for a in range(q + 3):
-            means[r, a] = 0.0
+        level = slope = curve = 0.0
+        first = np.uint64(r * size)
+        for k in range(count):
+            level += nodes[q, k] * table[1, first + k]
+            slope += nodes[q, k] * table[2, first + k]
+            curve += nodes[q, k] * table[3, first + k]
+        means[r, 0], means[r, 1], means[r, 2] = level, slope, curve
         for a in range(q):
-            b = slope = curve = product = zero
-            for k in range(0, size, LANES):
-                weight, at = load(weights, k, LANES), r * size + k
-                weighted = multiply_add(weight, load(etas, 2 * line + at, LANES), zero)
-                product = multiply_add(weighted, load(gaps, a * MOST_NODES + k, LANES), product)
-                if a == 0:
-                    b = multiply_add(weight, load(etas, line + at, LANES), b)
-                    slope = multiply_add(weight, load(etas, 2 * line + at, LANES), slope)
-                    curve = multiply_add(weight, load(etas, 3 * line + at, LANES), curve)
-            add_totals(out, r * means.shape[1] + a, b, slope, curve, product)
+            product = 0.0
+            for k in range(count):
+                product += nodes[q, k] * table[2, first + k] * nodes[a, k]
+            means[r, 3 + a] = product
     for a in range(q):
         value = 0.0
         for k in range(count):

@@ -5,36 +5,21 @@ A unit's record holds its shift, padded to a multiple of four, and then the lowe
 sum of v v' in strips four columns wide: strip s holds rows 4s ... d - 1 of columns 4s ... 4s + 3.
 
 Rows are copied to a tile in cache, a column to a line. A run of rows of one unit is then summed
-in registers; other rows are scattered to their records one by one. A tile of complete doubles
-from one unit skips the copy.
+in registers; other rows are scattered to their records one by one.
 """
-
-from typing import Any
 
 import numpy as np
 from numba import carray
 
 from mtl_stream.accelerate import kernel
-from mtl_stream.streaming.simd import (
-    LANES,
-    add_totals,
-    gather,
-    load,
-    multiply_add,
-    pointer,
-    prefetch,
-    read,
-    scaled_gap,
-    splat,
-    store,
-)
+from mtl_stream.streaming.intrinsics import add_four, pointer, prefetch
 
 # The types that are read in place, in the order of the branches of `_fetch`.
 DTYPES = tuple(map(np.dtype, ("f8", "f4", "i8", "i4", "?")))
 SIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
 TILE = 256  # rows
-LINE = TILE + 8  # room for the last vector of a run; also keeps lines in different cache sets
+LINE = TILE + 8  # keeps lines in different cache sets
 _MIN_RUN = 5  # shorter runs are faster scattered
 _GLANCE = 32  # rows that are checked together, in vector instructions
 _AHEAD = 8  # rows between a record's prefetch and its use
@@ -49,11 +34,6 @@ def padded(d: int) -> int:
 
 def record_length(d: int) -> int:
     return padded(d) + sum(4 * (d - first) for first in range(0, d, 4))
-
-
-@kernel
-def _address(line: np.ndarray) -> Any:
-    return np.intp(line.ctypes.data)
 
 
 @kernel
@@ -127,79 +107,62 @@ def _run_end(units: np.ndarray, row: int) -> int:
 
 
 @kernel
-def _shift_run(tile: int, work: int, d: int, start: int, n: int, root: int, record: int) -> None:
-    """Put v for `n` rows of one unit in `work`. `root` holds their root weights, then zeros."""
+def _shift_run(
+    tile: np.ndarray,
+    d: int,
+    start: int,
+    n: int,
+    root: np.ndarray,
+    records: np.ndarray,
+    unit: int,
+    work: np.ndarray,
+) -> None:
+    """Put v for `n` rows of one unit in `work`. `root` holds the tile's root weights."""
+    first = np.uint64(start)
     for j in range(d):
-        shift = splat(read(record, j), LANES)
-        for row in range(0, n, LANES):
-            values = load(tile, j * LINE + start + row, LANES)
-            store(work, j * LINE + row, scaled_gap(values, shift, load(root, row, LANES)))
+        shift = records[unit, j]
+        for row in range(np.uint64(n)):
+            work[j, row] = (tile[j, first + row] - shift) * root[first + row]
 
 
 @kernel
-def _shift_in_place(addresses: np.ndarray, start: int, work: int, record: int) -> bool:
-    """Put v for a whole tile of unweighted doubles in `work`; tell whether all are finite.
-
-    The next tile is fetched meanwhile, since the processor does not follow so many streams.
-    """
-    zero, one = splat(0.0, LANES), splat(1.0, LANES)
-    even = odd = zero  # sums of squares, which a value that is not finite spoils
-    for row in range(0, TILE, LANES):
-        store(work, row, one)
-    for j in range(1, len(addresses)):
-        source, shift = addresses[j] + 8 * start, splat(read(record, j), LANES)
-        for row in range(0, TILE, LANES):
-            prefetch(source + 8 * (row + _LEAD))
-            values = scaled_gap(load(source, row, LANES), shift, one)
-            store(work, j * LINE + row, values)
-            even, odd = odd, multiply_add(values, values, even)
-    spare = work + 8 * TILE
-    store(spare, 0, multiply_add(even, one, odd))
-    finite = True
-    for lane in range(LANES):
-        finite &= read(spare, lane) < np.inf
-    return finite
-
-
-@kernel
-def _add_run(work: int, d: int, n: int, record: int) -> None:
-    """Add the products of the `n` rows in `work`."""
-    place = (d + 3) // 4 * 4
+def _add_run(work: np.ndarray, d: int, n: int, place: int) -> None:
+    """Add the products of the `n` rows in `work` to the strips at the address `place`."""
     for first in range(0, d, 4):
         for j in range(first, d, 2):
-            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0.0, LANES)
-            left, right = work + 8 * j * LINE, work + 8 * first * LINE
-            for row in range(0, n, LANES):
-                a, b = load(left, row, LANES), load(left, LINE + row, LANES)
-                v = load(right, row, LANES)
-                a0, b0 = multiply_add(a, v, a0), multiply_add(b, v, b0)
-                v = load(right, LINE + row, LANES)
-                a1, b1 = multiply_add(a, v, a1), multiply_add(b, v, b1)
-                v = load(right, 2 * LINE + row, LANES)
-                a2, b2 = multiply_add(a, v, a2), multiply_add(b, v, b2)
-                v = load(right, 3 * LINE + row, LANES)
-                a3, b3 = multiply_add(a, v, a3), multiply_add(b, v, b3)
-            add_totals(record, place, a0, a1, a2, a3)
-            place += 4
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = 0.0
+            for row in range(np.uint64(n)):
+                a, b = work[j, row], work[j + 1, row]
+                v0, v1 = work[first, row], work[first + 1, row]
+                v2, v3 = work[first + 2, row], work[first + 3, row]
+                a0, a1, a2, a3 = a0 + a * v0, a1 + a * v1, a2 + a * v2, a3 + a * v3
+                b0, b1, b2, b3 = b0 + b * v0, b1 + b * v1, b2 + b * v2, b3 + b * v3
+            add_four(place, 1.0, (a0, a1, a2, a3))
+            place += 32
             if j + 1 < d:
-                add_totals(record, place, b0, b1, b2, b3)
-                place += 4
+                add_four(place, 1.0, (b0, b1, b2, b3))
+                place += 32
 
 
 @kernel
-def _add_row(tile: int, work: int, d: int, row: int, root: float, record: int) -> None:
-    scale = splat(root, 4)
+def _add_row(
+    tile: np.ndarray,
+    d: int,
+    row: int,
+    root: float,
+    records: np.ndarray,
+    unit: int,
+    place: int,
+    v: np.ndarray,
+) -> None:
+    """As `_shift_run` and `_add_run`, for one row. `v` is room for it, padded with zeros."""
+    for j in range(np.uint64(d)):
+        v[j] = (tile[j, row] - records[unit, j]) * root
     for first in range(0, d, 4):
-        values = gather(tile, first * LINE + row, LINE)
-        store(work, first, scaled_gap(values, load(record, first, 4), scale))
-    place = (d + 3) // 4 * 4
-    for first in range(0, d, 4):
-        strip = load(work, first, 4)
-        for j in range(first, d):
-            store(
-                record, place, multiply_add(splat(read(work, j), 4), strip, load(record, place, 4))
-            )
-            place += 4
+        strip = v[first], v[first + 1], v[first + 2], v[first + 3]
+        for j in range(np.uint64(first), np.uint64(d)):
+            add_four(place, v[j], strip)
+            place += 32
 
 
 @kernel
@@ -228,31 +191,18 @@ def add_rows(
     addresses, kinds: (d,) of the weights (address 0 for none) and then the columns
     units: (rows,) the record of each row, or -1 to drop it; a row that is dropped here gets -1
     records: (M, record_length(d)); count, log_weight: (M,)
-    scratch: (2 padded(d) + 3, LINE), zero at first
+    scratch: (2 padded(d) + 2, LINE), zero at first
     """
     d, weighted = len(addresses), addresses[0] != 0
-    lines = (len(scratch) - 3) // 2
-    root, probe, run_root = scratch[-1], scratch[-2], scratch[-3]
-    tile, work = _address(scratch[0]), _address(scratch[lines])
+    lines = (len(scratch) - 2) // 2
+    work, root, probe, v = scratch[lines:], scratch[-1], scratch[-2], np.zeros(lines)
     base, stride = np.intp(records.ctypes.data), records.strides[0]
     distant = len(records) * stride > _CACHED_BYTES
     scratch[0, :] = 1.0
-    plain = not weighted
-    for j in range(1, d):
-        plain &= kinds[j] == 0
     added = 0
     for start in range(0, len(units), TILE):
         ids = units[start : start + TILE]
-        n, unit = len(ids), ids[0]
-        if plain and n == TILE and unit >= 0 and unit == ids[-1] and count[unit] > 0:
-            whole = True
-            for row in range(TILE):
-                whole &= ids[row] == unit
-            if whole and _shift_in_place(addresses, start, work, base + unit * stride):
-                _add_run(work, d, n, base + unit * stride)
-                count[unit] += n
-                added += n
-                continue
+        n = len(ids)
         for row in range(n):
             probe[row], root[row] = 0.0, 1.0
         for j in range(0 if weighted else 1, d):
@@ -280,23 +230,21 @@ def add_rows(
                 row += 1
                 continue
             unit = ids[row]
-            record = base + unit * stride
+            strips = base + unit * stride + 8 * len(v)
             if count[unit] == 0:
                 for j in range(1, d):
                     records[unit, j] = scratch[j, row]
             if run_end <= row:
                 run_end = _run_end(ids, row)
             if run_end - row < _MIN_RUN:
-                _add_row(tile, work, d, row, root[row], record)
+                _add_row(scratch, d, row, root[row], records, unit, strips, v)
                 stop, kept = row + 1, 1
             else:
                 stop, kept = run_end, 0
-                for k in range(np.uint64(stop - row)):
-                    run_root[k] = root[np.uint64(row) + k]
-                    kept += run_root[k] > 0
-                store(_address(run_root), stop - row, splat(0.0, LANES))
-                _shift_run(tile, work, d, row, stop - row, _address(run_root), record)
-                _add_run(work, d, stop - row, record)
+                for k in range(np.uint64(row), np.uint64(stop)):
+                    kept += root[k] > 0
+                _shift_run(scratch, d, row, stop - row, root, records, unit, work)
+                _add_run(work, d, stop - row, strips)
             if weighted:
                 log_weight[unit] += _log_sum(root, row, stop)
             count[unit] += kept

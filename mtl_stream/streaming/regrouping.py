@@ -4,8 +4,8 @@ import numpy as np
 from numba import carray
 
 from mtl_stream.accelerate import kernel
+from mtl_stream.streaming.intrinsics import pointer
 from mtl_stream.streaming.kernels import SIZES, add_rows
-from mtl_stream.streaming.simd import pointer
 
 _SAMPLE = 2048  # rows that show whether a block is interleaved
 _GOOD_RUN, _LEAST_RUN = 48, 12  # rows of a unit in a batch
