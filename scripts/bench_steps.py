@@ -5,13 +5,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv
-from bench_summarize import Case, batches, duckdb_runs, prepare, run_case
+import pyarrow.parquet
+from bench_summarize import Case, batches, duckdb_runs, polars_runs, prepare, run_case
 from timing import best_of, seconds
 
 import mtl_stream as mtl
@@ -40,8 +42,46 @@ def sizes(options):
     return rows
 
 
+def _peers(case, data, summaries):
+    """Return each peer's time for the sums that `summaries` hold."""
+    times = {}
+    for name, make in (("DuckDB", duckdb_runs), ("Polars", polars_runs)):
+        runs, totals = make(case, data)
+        times[name], answer = min(map(best_of, runs), key=lambda result: result[0])
+        found, n_units = totals(answer)
+        expected = np.r_[summaries.weight.sum(), summaries.weight @ summaries.mean]
+        np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-11 * expected[0])
+        assert n_units == summaries.n_units
+    return times
+
+
+def _against(ours, peers):
+    return {name: f"{seconds(time)} ({time / ours:.1f}x)" for name, time in peers.items()}
+
+
+def whole_fit(options, n_rows=20_000_000):
+    """A default fit from our store, against the peers' sums alone from Parquet."""
+    rows = []
+    for n_units in (344, 10_000):
+        case, rng = Case(n_units), np.random.default_rng(1)
+        parquet, store = options.folder / "rows.parquet", options.folder / "rows.zarr"
+        # Three subgroups of intercepts, ten of their standard deviations apart.
+        levels = 3.0 * (np.arange(n_units) % 3) + rng.normal(0, 0.3, n_units)
+        schema = next(batches(case, 1)).schema
+        with pyarrow.parquet.ParquetWriter(parquet, schema, use_dictionary=["unit"]) as writer:
+            for table in batches(case, n_rows):
+                y = table["y"].to_numpy() + levels[table["unit"].to_numpy()]
+                writer.write_table(table.drop_columns("y").append_column("y", [y]))
+        mtl.convert(parquet, store, overwrite=True)
+        ours, fit = best_of(partial(mtl.fit, store, case.formula))
+        peers = _peers(case, parquet, mtl.summarize(store, case.formula))
+        row = {"units": f"{n_units:,}", "subgroups": len(fit.sizes), "fit": seconds(ours)}
+        rows.append(row | _against(ours, peers))
+    return rows
+
+
 def sources(options):
-    """`summarize` from each source, and DuckDB from the same one where it can read it."""
+    """`summarize` from each source, and the peers from the same one where they can read it."""
     import dask.dataframe as dd
 
     case = Case()
@@ -64,11 +104,10 @@ def sources(options):
     for name, data in inputs.items():
         ours, summaries = best_of(lambda data=data: mtl.summarize(data, case.formula))
         np.testing.assert_allclose(summaries.cross, expected.cross, atol=1e-7)
-        peer = ""
+        peers = {"DuckDB": "", "Polars": ""}
         if name in ("Parquet", "CSV", "pandas", "Polars", "Arrow"):
-            theirs, _ = best_of(duckdb_runs(case, data)[0][0])
-            peer = f"{seconds(theirs)} ({theirs / ours:.1f}x)"
-        rows.append({"source": name, "summarize": seconds(ours), "DuckDB": peer})
+            peers = _against(ours, _peers(case, data, summaries))
+        rows.append({"source": name, "summarize": seconds(ours), **peers})
     return rows
 
 

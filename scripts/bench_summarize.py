@@ -155,13 +155,16 @@ def duckdb_runs(case, data):
     return [lambda: connection.sql(query).to_arrow_table()], peer_totals
 
 
-def polars_runs(case, path):
+def polars_runs(case, data):
     import polars as pl
 
     pairs = combinations_with_replacement(case.names, 2)
     sums = [pl.col(name).sum() for name in case.names]
     sums += [(pl.col(a) * pl.col(b)).sum().alias(f"{a}*{b}") for a, b in pairs]
-    scans = [pl.scan_parquet(path)]
+    if isinstance(data, Path):
+        scans = [pl.scan_csv(data) if data.suffix == ".csv" else pl.scan_parquet(data)]
+    else:
+        scans = [pl.LazyFrame(data)]
     if not case.interleaved:
         scans.append(scans[0].set_sorted("unit"))
     queries = [scan.group_by("unit").agg(pl.len(), *sums) for scan in scans]

@@ -64,6 +64,7 @@ SECTIONS = {
         variations,
         bench_steps.sizes,
         bench_steps.sources,
+        bench_steps.whole_fit,
         bench_models.fuse,
         bench_models.many_units,
         bench_scale.skewed,
