@@ -139,7 +139,7 @@ def test_merged_cached_resumed_and_spilled(tmp_path, monkeypatch):
     for _ in range(2):
         assert_as_reference(quick(folder, cache=tmp_path / "cache"))
     assert_as_reference(quick(folder, checkpoint=tmp_path / "checkpoint"))
-    monkeypatch.setattr("mtl_stream.api.cell_room", lambda: 1000)
+    monkeypatch.setattr("mtl_stream.suppliers.cell_room", lambda: 1000)
     assert_as_reference(spilled := quick(folder))
     assert spilled.n_passes == 2
 

@@ -78,7 +78,7 @@ def test_further_factors_on_workers(cluster, tmp_path, monkeypatch):
     path, expected = write_zarr(rows.drop(columns="g"), tmp_path), plain(rows, formula)
     with distributed.Client(cluster):
         assert_same_fit(plain(path, formula), expected)
-        monkeypatch.setattr("mtl_stream.api.cell_room", lambda: 1000)
+        monkeypatch.setattr("mtl_stream.suppliers.cell_room", lambda: 1000)
         assert_same_fit(spilled := plain(path, formula), expected)
         lazy = expected.predict(dd.from_pandas(rows.reset_index(), 2)).compute()
     assert spilled.n_passes == 2

@@ -38,7 +38,7 @@ def files(tmp_path):
 def cramped(monkeypatch, tmp_path):
     """Leave no memory for cells, and return the folder of temporary files."""
     (folder := tmp_path / "temporary").mkdir()
-    monkeypatch.setattr("mtl_stream.api.cell_room", lambda: 1000)
+    monkeypatch.setattr("mtl_stream.suppliers.cell_room", lambda: 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
 
