@@ -1,11 +1,13 @@
 """The report's plots, each drawn once for a wide screen and once for a phone."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mtl_stream.errors import ModelError
 from mtl_stream.model.record import Model
 from mtl_stream.model.traits import traits
 from mtl_stream.report import drawing, maps
@@ -34,14 +36,16 @@ def _plots(fit: Model, locations: pd.DataFrame | None, clustered: bool | None) -
             yield plot.map(locations, term=terms[-1]), f"Each unit's coefficient of {terms[-1]}."
     elif len(terms) > 2:  # a panel for every pair is too much to open with
         best = np.sort(np.argsort(-traits(fit).distance.max(axis=0), kind="stable")[:2])
-        one, other = (terms[place] for place in best)
-        yield plot.units([one, other]), f"The units by their coefficients of {one} and {other}."
+        caption = "The units, in two of their coefficients. The plots below have more."
+        yield plot.units([terms[place] for place in best]), caption
     yield (
         plot.units(),
         "The units by subgroup. A label marks each subgroup's mean."
         if parted
         else "The units around their common mean, which is circled.",
     )
+    with suppress(ModelError):  # a fit without a numeric feature, or its means, has no curves
+        yield plot.curves(), "What the fit expects of an average unit as a feature changes."
     yield (
         plot.coefficients(clustered=clustered),
         "An interval is for a subgroup's mean, and its units spread more widely.",

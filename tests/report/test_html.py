@@ -109,7 +109,7 @@ def test_plots_are_legible_and_nothing_is_hidden_without_a_cue(browser, pages):
     assert browser.run("return document.documentElement.scrollWidth") == width
     dpi = pictures._PHONE_DPI if width < 500 else 130
     shown, drawn = (np.array(browser.each("img", each)) for each in ("width", "naturalWidth"))
-    assert len(shown) >= 3
+    assert len(shown) == 4
     assert (8.5 / 72 * dpi * shown / drawn).min() > 10  # the pixels of a tick's label
     wide = np.greater(*(browser.each(".scroll", each) for each in ("scrollWidth", "clientWidth")))
     assert browser.each(".cue", "hidden") == (~wide).tolist()
@@ -222,7 +222,7 @@ def test_on_a_phone_panels_are_stacked_or_keep_room_for_their_titles():
     long = "average weekly discount in cents"
     rows = draw().rename(columns={"z": long})
     fit = mtl.fit(rows, f"y ~ (1 + x + `{long}` | unit)", labels=pd.Series(np.arange(45) % 3))
-    lead, pairs, intervals = (figure for figure, _ in pictures._plots(fit, None, None))
+    lead, pairs, _, intervals = (figure for figure, _ in pictures._plots(fit, None, None))
     assert [axes.get_ylabel() for axes in lead.axes] == [long]
     assert pictures._narrow(pairs) == pictures._PHONE_INCHES
     assert [axes.get_subplotspec().get_geometry()[:2] for axes in pairs.axes] == [(3, 1)] * 3
@@ -230,6 +230,11 @@ def test_on_a_phone_panels_are_stacked_or_keep_room_for_their_titles():
     intervals.draw_without_rendering()
     edges = np.ravel([axes.title.get_window_extent().intervalx for axes in intervals.axes])
     assert (np.diff([0, *edges, intervals.bbox.width]) > 0).all()
+
+
+def test_a_fit_without_curves_has_its_other_plots():
+    fit = mtl.fit(draw(), "y ~ (1 | unit)", labels=pd.Series(np.arange(45) % 3))
+    assert len(list(pictures._plots(fit, None, None))) == 2
 
 
 def test_the_notebook_shows_the_answer_as_text(fit):
