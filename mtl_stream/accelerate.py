@@ -26,3 +26,9 @@ def kernel(function: Function) -> Function:
     except RuntimeError:
         # Neither the package's folder nor the user's cache is writable: compile in each process.
         return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that only kernels call. It needs no entry from Python, and no cache."""
+    entries: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(**entries, **_OPTIONS)(function))

@@ -65,8 +65,8 @@ def serving(options):
 
 
 def busy(options):
-    """`heterogeneity` of 5,000 units and 12 columns, beside two processes that never rest."""
-    sample = draw(Scenario(5000, 3, 40, q=4, p=8), seed=0)
+    """`heterogeneity` of 1,000 units and 8 columns, beside two processes that never rest."""
+    sample = draw(Scenario(1000, 3, 40, q=3, p=5), seed=0)
     call = partial(mtl.heterogeneity, mtl.summarize(sample.data, sample.scenario.formula))
     call()
     others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]

@@ -6,7 +6,7 @@ innermost loops run over units and vectorise for any number of features.
 
 import numpy as np
 
-from mtl_stream.accelerate import kernel
+from mtl_stream.accelerate import inner, kernel
 
 PAD = 8  # after each line of a tile. With a power of two, lines would share the cache's sets
 
@@ -75,7 +75,7 @@ def multiply_packed(triangles: np.ndarray, vector: np.ndarray, out: np.ndarray) 
             pair += len(vector) - a
 
 
-@kernel
+@inner
 def add_products(
     out: np.ndarray,
     at: tuple[int, int],
@@ -103,7 +103,7 @@ def add_products(
             out[i, j, u] += sign * left[a, d, u] * right[b, d, u]
 
 
-@kernel
+@inner
 def add_multiples(
     out: np.ndarray,
     at: tuple[int, int],
@@ -199,7 +199,7 @@ def whiten_tile(
     return log_det
 
 
-@kernel
+@inner
 def add_gram(white: np.ndarray, n: int, gram: np.ndarray) -> None:
     """Add to `gram` the products of a whitened tile's first columns after z, over `n` units."""
     q = white.shape[1]
@@ -213,18 +213,14 @@ def add_gram(white: np.ndarray, n: int, gram: np.ndarray) -> None:
             gram[j, a] = gram[a, j]
 
 
-@kernel
 def whiten_units(rows: np.ndarray, tile: int, factor: np.ndarray, out: np.ndarray) -> None:
-    """Set `out` (q, k, M) to V^-1 Rz for every unit."""
+    """Set `out` (q, k, M) to V^-1 Rz for every unit. It runs too seldom to repay compiling."""
     (q, k, n_units), line = rows.shape, tile + PAD
-    work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
+    work, white, triangle = np.empty((2 * q, q, line)), np.zeros((k, q, line)), triangle_of(factor)
     for start in range(0, n_units, tile):
         n = min(tile, n_units - start)
         whiten_tile(rows, start, n, triangle, work, white)
-        for a in range(q):
-            for j in range(k):
-                for u in range(n):
-                    out[a, j, start + u] = white[j, a, u] if j >= a else 0.0
+        out[:, :, start : start + n] = white[:, :, :n].swapaxes(0, 1)
 
 
 @kernel
@@ -238,7 +234,7 @@ def weigh_units(
     """
     (q, k, n_units), line = rows.shape, tile + PAD
     work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
-    log_det = 0.0
+    log_det, zero = 0.0, int(np.intp(0))  # a literal 0 would compile `add_products` again
     for start in range(0, n_units, tile):
         n = min(tile, n_units - start)
         log_det += whiten_tile(rows, start, n, triangle, work, white)
@@ -246,7 +242,7 @@ def weigh_units(
             for j in range(a, k):
                 for u in range(n):
                     work[a, a, u] = 0.0
-                add_products(work, (a, a), white, white, (a, j), (0, a + 1), 1.0, n)
+                add_products(work, (a, a), white, white, (a, j), (zero, a + 1), 1.0, n)
                 for row, column in ((a, j), (j, a)):
                     if row < q:
                         target = out[row, column, start : start + n]

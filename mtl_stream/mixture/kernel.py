@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mtl_stream.accelerate import kernel
+from mtl_stream.accelerate import inner, kernel
 from mtl_stream.mixed.kernels import (
     PAD,
     add_gram,
@@ -17,7 +17,7 @@ from mtl_stream.mixture.elementary import exp, log
 _NEGLIGIBLE = -40.0
 
 
-@kernel
+@inner
 def _share_out(
     distance: np.ndarray,
     rank: np.ndarray,
@@ -102,7 +102,10 @@ def sweep(
     Returns the log-likelihood up to constants, the sum of w d, and the sum of r log(1 + tail d).
     """
     (q, k, n_units), line = rows.shape, tile + PAD
-    n_subgroups = len(alpha)
+    n_subgroups, zero = (
+        len(alpha),
+        int(np.intp(0)),
+    )  # a literal 0 would compile `add_products` again
     work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
     errors, score = (
         np.empty((n_subgroups, q, line)),
@@ -143,12 +146,12 @@ def sweep(
             for a in range(b + 1):
                 for u in range(n):
                     work[b, a, u] = 0.0
-                add_products(work, (b, a), white, white, (a, b), (0, a + 1), 1.0, n)
+                add_products(work, (b, a), white, white, (a, b), (zero, a + 1), 1.0, n)
         for s in range(n_subgroups):
             for b in range(q):
                 for u in range(n):
                     score[0, b, u] = 0.0
-                add_products(score, (0, b), white, errors, (b, s), (0, b + 1), 1.0, n)
+                add_products(score, (zero, b), white, errors, (b, s), (zero, b + 1), 1.0, n)
                 for a in range(b + 1):
                     outer, precision = 0.0, 0.0
                     for u in range(n):
