@@ -11,7 +11,6 @@ from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.spelling import plain_all
 from mtl_stream.columns.uniting import unite
 from mtl_stream.errors import DataError, LimitError, ModelError, suggest
-from mtl_stream.formula.absorbing import MOST_EXPANDED
 from mtl_stream.formula.features import label, sorted_labels
 from mtl_stream.summaries.census import some
 
@@ -113,10 +112,10 @@ def _columns(name: str, series: pd.Series) -> list[Column]:
         levels = tuple(
             each for each in _labels(pd.Series(series.cat.categories))[1] if each in levels
         )
-    if len(levels) > MOST_EXPANDED:
+    if len(levels) > MAX_COLUMNS:
         raise LimitError(
             f"The unit feature {name!r} is text with {len(levels):,} different values, and the "
-            f"limit is {MOST_EXPANDED}. Leave out a name or an id, and store numbers as numbers."
+            f"limit is {MAX_COLUMNS}. Leave out a name or an id, and store numbers as numbers."
         )
     return [*(Column(name, level, absent=False) for level in levels[1:]), *found]
 

@@ -36,7 +36,7 @@ def plain(data, formula=None, **options):
 def with_columns(monkeypatch, call, *arguments, **options):
     """Return what `call` gives when nothing is absorbed unasked."""
     with monkeypatch.context() as patch:
-        patch.setattr("mtl_stream.formula.absorbing.MOST_EXPANDED", np.inf)
+        patch.setattr("mtl_stream.streaming.summarize.MOST_EXPANDED", 0)
         return call(*arguments, **options)
 
 
