@@ -1,7 +1,7 @@
 """What features of whole units tell of their subgroup, or where there is one, of their theta.
 
 Both are regressions on standardised features f. Each is fitted twice: freely, for its table, and
-under the normal prior that the data find likeliest, for predictions, where useless ones fade.
+under a sparse prior that the data choose, for predictions, where useless ones fade.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.forms import Forms
@@ -19,7 +19,10 @@ from mtl_stream.mixture.likelihood import Mixture
 # The prior precision of a free coefficient: a deviation of 10 keeps one finite where a feature
 # tells the subgroup perfectly, or repeats another.
 _WEAK = 0.01
-_NONE = 1e8  # a prior precision that leaves nothing of a coefficient
+# The priors that are averaged: the share of useful features, and the variance of their coefficients
+# as a multiple of the variance of an estimate.
+_SHARES, _SPREADS = np.linspace(0.02, 0.98, 9), np.logspace(-2, 8, 31)
+_PRIOR_STEPS = 12  # each halves the log of a precision's error, which may start at 20
 _MOST_STEPS, _CLOSE = 100, 1e-8  # of Newton's method; the gain in log-likelihood at which it ends
 _RIDGE = 1e-6  # of Psi: in a direction where features tell less, they tell nothing
 _SAMPLE = 20_000  # units from which the prior is chosen
@@ -93,20 +96,30 @@ def _mode(objective: Objective, start: np.ndarray, precision: np.ndarray) -> _Mo
     return _Mode(at, root @ root.T)
 
 
-def _fit(
-    objective: Objective, sampled: Objective, shape: tuple[int, int], *, apart: bool
-) -> tuple[_Mode, _Mode]:
-    """Return the shrunk fit and the free one. With `apart`, each column has a prior of its own."""
+def _prior_precision(mode: _Mode, precision: np.ndarray) -> np.ndarray:
+    """Return (F, n) the precisions that shrink each coefficient as a sparse prior would.
+
+    In each column, an unknown share of the features is useless, and the rest are normal.
+    """
+    variance = np.diag(mode.covariance).reshape(precision.shape)[1:]
+    # What the data tell of each coefficient, with its own prior taken out.
+    told, pull = np.maximum(1 / variance - precision[1:], _WEAK), mode.at[1:] / variance
+    spread, share = _SPREADS[:, None, None, None] / told.max(axis=0), _SHARES[:, None, None]
+    useful = np.log(share) + (pull**2 / (told + 1 / spread) - np.log1p(told * spread)) / 2
+    either = np.logaddexp(useful, np.log1p(-share))
+    weights = softmax(either.sum(axis=2, keepdims=True), axis=(0, 1))
+    kept = np.sum(weights * np.exp(useful - either) / (told + 1 / spread), axis=(0, 1))
+    return np.clip(1 / kept - told, _WEAK, None)
+
+
+def _fit(objective: Objective, sampled: Objective, shape: tuple[int, int]) -> tuple[_Mode, _Mode]:
+    """Return the shrunk fit and the free one."""
     weak = np.full(shape, _WEAK)
     mode, precision = _mode(sampled, np.zeros(shape), weak), weak.copy()
-    free, axis = _mode(objective, mode.at, weak), 0 if apart else None
-    for _ in range(_MOST_STEPS):  # MacKay's update
-        told = 1 - precision * np.diag(mode.covariance).reshape(shape)
-        wanted = told[1:].sum(axis) / np.maximum((mode.at[1:] ** 2).sum(axis), 1e-300)
-        last, precision[1:] = precision[1].copy(), np.clip(wanted, _WEAK, _NONE)
+    free = _mode(objective, mode.at, weak)
+    for _ in range(_PRIOR_STEPS):  # half steps, since features that are alike compete
+        precision[1:] = np.sqrt(precision[1:] * _prior_precision(mode, precision))
         mode = _mode(sampled, mode.at, precision)
-        if np.abs(np.log(precision[1] / last)).max() < 0.05:
-            break
     return _mode(objective, mode.at, precision), free
 
 
@@ -147,9 +160,7 @@ def fit_membership(
         return at
 
     step, shape = 1 + features.shape[1] // _SAMPLE, (len(features), len(membership) - 1)
-    shrunk, free = _fit(
-        objective(slice(None)), objective(slice(None, None, step)), shape, apart=False
-    )
+    shrunk, free = _fit(objective(slice(None)), objective(slice(None, None, step)), shape)
     prior = _log_chances(shrunk.at, features)
     total = logsumexp(prior + likelihood, axis=0)
     change = np.exp(prior - total) / membership.mean(axis=1)[:, None]
@@ -180,7 +191,7 @@ def fit_theta(features: np.ndarray, forms: Forms, one: Mixture) -> Regression:
         slope, information = features @ scores.T, _weighted_products(features, precision)
 
         objective = partial(_quadratic, slope, information)
-        shrunk, free = _fit(objective, objective, shape, apart=True)
+        shrunk, free = _fit(objective, objective, shape)
         means = shrunk.at.T @ features
         root = square_root(psi - np.cov(means, bias=True).reshape(psi.shape))
         left = root @ root.T
