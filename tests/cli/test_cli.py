@@ -174,7 +174,7 @@ def test_an_export_serves_as_labels(run):
 def test_locations_add_a_map(run, folder):
     (folder / "places.csv").write_text("unit,lat,lon\n1,40,-90\n2,41,-91\n3,43,-88\n")
     run(f"{FIT} --n-subgroups 1 --report page.html --locations places.csv")
-    assert "Where the subgroups lie" in (folder / "page.html").read_text()
+    assert "coefficient of z." in (folder / "page.html").read_text()
 
 
 @pytest.mark.parametrize(
