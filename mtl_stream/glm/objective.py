@@ -46,7 +46,7 @@ class Frame:
     # (n, q) errors of the effects that units are nested in, as shifts of theta in the user's terms.
     # The objective is its mean over them: taken as known, they would shrink Psi.
     shifts: Sequence[np.ndarray] = ()
-    tied: Sequence[int] = ()  # terms whose alpha moves alike in every component
+    tied: np.ndarray | None = None  # (n, q) combinations of alpha that all components share
 
     @classmethod
     def of(
@@ -253,10 +253,12 @@ class Point:
 
     def metric(self) -> np.ndarray:
         frame, (n_components, q), metric = self.objective.frame, self.objective.shape, self._metric
-        if not frame.tied:
+        if frame.tied is None:
             return metric
         # Every step of the climb is in the range of its metric.
-        gaps = np.kron(np.diff(np.eye(n_components), axis=0), frame.basis.jacobian[frame.tied, :q])
+        gaps = np.kron(
+            np.diff(np.eye(n_components), axis=0), frame.tied @ frame.basis.jacobian[:q, :q]
+        )
         across = gaps @ metric[: n_components * q]
         return metric - across.T @ np.linalg.solve(across[:, : n_components * q] @ gaps.T, across)
 

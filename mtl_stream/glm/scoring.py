@@ -2,7 +2,7 @@
 
 The search on the units' quadratic forms only proposes mixtures. A form ignores the skew of a unit's
 likelihood, which over many small units can pass for a subgroup. A proposal in a view is scored as
-the mixture whose components differ in the view's terms alone.
+the mixture whose components differ in the view's terms, and in the others only as those predict.
 """
 
 from collections.abc import Mapping
@@ -25,6 +25,13 @@ from mtl_stream.mixture.search import CLOSE, STEPS, price
 _HOPELESS = 0.05
 
 
+def _residuals(root: np.ndarray, tied: list[int]) -> np.ndarray:
+    """Return (n, q) what makes of theta each `tied` term, less its regression on the others."""
+    found, others = np.eye(len(root))[tied], np.delete(np.arange(len(root)), tied)
+    found[:, others] = -root[tied] @ np.linalg.pinv(root[others])
+    return found
+
+
 class Scorer:
     """The exact optimum near each proposal. `pooled` is the objective of one subgroup.
 
@@ -40,7 +47,9 @@ class Scorer:
         tied: list[int],
     ) -> None:
         self._evidence, self._known, self._limits, self._pooled = evidence, known, limits, pooled
-        self._frame = replace(pooled.frame, tied=tied)
+        self._tied, self._frame = tied, pooled.frame
+        if tied:
+            self._frame = replace(pooled.frame, tied=_residuals(pooled.best.estimates.root, tied))
         self.objectives: dict[int, Objective] = {}  # each at its best
         self.criterion: dict[int, float] = {}
 
@@ -79,7 +88,7 @@ class Scorer:
         those units need a component.
         """
         forms, known, basis = self._evidence.forms, self._known, self._evidence.basis
-        if self._frame.tied:
+        if self._tied:
             return self._lifted(proposal) if proposal else None
         starts = [replace(proposal, tail=0.0)] if proposal else []
         if size - 1 in self.objectives and (not proposal or proposal.tail):
@@ -107,13 +116,14 @@ class Scorer:
             fitted.gls.alpha, fitted.gls.beta, proposal.share, fitted.factor, fitted.sigma2
         )
         start = widened(Estimates.of(whole, basis, one.phi), self._frame)
-        start.alpha[:, self._frame.tied] = one.alpha[:, self._frame.tied]
+        assert self._frame.tied is not None
+        start.alpha[:, self._tied] -= (start.alpha - one.alpha) @ self._frame.tied.T
         return start
 
     def _score(self, point: Point) -> float:
         mixture = point.estimates.working(self._evidence.basis)
         forms = self._evidence.forms
-        saved = (mixture.n_subgroups - 1) * len(self._frame.tied) * np.log(forms.n_units)
+        saved = (mixture.n_subgroups - 1) * len(self._tied) * np.log(forms.n_units)
         return float(-2 * point.integral.loglik + price(mixture, forms, self._known) - saved)
 
     def _climb(self, objective: Objective) -> None:

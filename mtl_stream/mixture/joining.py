@@ -200,7 +200,8 @@ class _Landscape:
             return 0.0, 1.0
         (start, first), (end, second) = _moments(mixture, one), _moments(mixture, other)
         line, pooled = end - start, (sizes[0] * first + sizes[1] * second) / sizes.sum()
-        reader = np.linalg.pinv(pooled + 1e-6 * self._floor, hermitian=True) @ line
+        pooled += self._floor  # or a chance gap in a term that does not vary would set the line
+        reader = np.linalg.pinv(pooled, hermitian=True) @ line
         reader /= reader @ line  # gives a theta's t
         forms = self._forms.take(np.flatnonzero((one | other)[self._labels]))
         weighted = forms.weigh(square_root(pooled / mixture.sigma2))

@@ -9,6 +9,7 @@ from scipy.special import expit
 from sklearn.metrics import adjusted_rand_score
 
 import mtl_stream as mtl
+from tests.support.factors import shocks
 from tests.support.panels import BETA, FORMULA
 from tests.support.shapes import scatter
 
@@ -144,3 +145,10 @@ def test_other_families(kind, family):
     np.testing.assert_allclose(grown.unit_coefs[M + 3 :], fit.unit_coefs[3:20], atol=0.005)
     silent = fit.with_units(rows[:20].assign(unit=-1, y=0.0))
     assert 0 < silent.predict(rows[:1].assign(unit=-1))[0] < 0.15
+
+
+def test_terms_that_do_not_vary_hide_no_valley():
+    drawn = shocks(0)
+    rows = drawn.data.assign(w=np.random.default_rng(1).normal(size=len(drawn.data)))
+    fit = mtl.fit(rows, "y ~ (1 + z + x + w | unit) + (1 | period)")
+    assert adjusted_rand_score(drawn.labels, fit.labels) > 0.95
