@@ -13,7 +13,7 @@ from mtl_stream.model.inference import t_quantiles
 from mtl_stream.model.means import Averager, by_labels
 from mtl_stream.model.record import Model
 from mtl_stream.model.traits import traits
-from mtl_stream.model.unit_features import _labels, _numbers, by_ids, rows_of
+from mtl_stream.model.unit_features import as_labels, as_numbers, by_ids, rows_of
 
 LEVEL = "level"  # stands for the intercept
 MAX_LEVELS = 200  # of a category. One with more is taken for a name
@@ -130,10 +130,10 @@ def _wilson(
 
 def _parts(fit: Model, series: pd.Series, level: float) -> Iterator[pd.DataFrame]:
     name, known = str(series.name), series.notna().to_numpy()
-    if (numbers := _numbers(series)) is not None:
+    if (numbers := as_numbers(series)) is not None:
         yield _describe(fit, name, known, {None: lambda: numbers}, level)
     else:
-        codes, labels = _labels(series)
+        codes, labels = as_labels(series)
         marks = {each: np.append(np.array(labels) == each, False) for each in sorted_labels(labels)}
         columns = {each: lambda own=own: own[codes] for each, own in marks.items()}
         yield _describe(fit, name, known, columns, level)
@@ -159,7 +159,7 @@ def features_table(fit: Model, table: Any, level: float) -> tuple[pd.DataFrame, 
     for series in given.values():
         if not (series.notna().to_numpy() & ~fit.solution.units.outlying).any():
             notes.append(f"{series.name} has no value for these units, so it is left out.")
-        elif _numbers(series) is None and (count := series.nunique()) > MAX_LEVELS:
+        elif as_numbers(series) is None and (count := series.nunique()) > MAX_LEVELS:
             notes.append(f"{series.name} is text of {count:,} different values, so it is left out.")
         else:
             parts += _parts(fit, series, level)

@@ -41,7 +41,7 @@ def by_ids(table: Any, names: Sequence[str], option: str) -> pd.DataFrame:
         )
     if len(table) and (twice := pd.Index(unite([table.index])[1][0]).duplicated()).any():
         raise DataError(
-            f"{option} has more than one row for {twice.sum():,} ids: "
+            f"{option} has more than one row for {twice.sum():,} of its ids: "
             f"{some(table.index[twice].unique())}. Give each unit one."
         )
     return table
@@ -63,7 +63,9 @@ def rows_of(
     if len(lacking := units[places < 0]):
         notes.append(f"{option} has no row for {len(lacking):,} of the units: {some(lacking)}.")
     if spare and len(others := table.index.delete(places[places >= 0])):
-        notes.append(f"{option} has {len(others):,} ids that are not in the data: {some(others)}.")
+        notes.append(
+            f"{option} has ids that are not in the data ({len(others):,}): {some(others)}."
+        )
     return table.reset_index(drop=True).reindex(places).set_axis(units), notes
 
 
@@ -81,7 +83,7 @@ class Column(NamedTuple):
         )
 
 
-def _numbers(series: pd.Series) -> np.ndarray | None:
+def as_numbers(series: pd.Series) -> np.ndarray | None:
     """Return the values of a number, a flag or a date, and None for a category."""
     series = series.infer_objects()
     if pd.api.types.infer_dtype(series) in ("boolean", "decimal", "empty"):
@@ -97,7 +99,7 @@ def _numbers(series: pd.Series) -> np.ndarray | None:
     return values
 
 
-def _labels(series: pd.Series) -> tuple[np.ndarray, list[str]]:
+def as_labels(series: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Return each unit's place among the spelt levels, or -1."""
     codes, levels = series.factorize()
     return codes, list(plain_all(np.array(list(map(label, np.asarray(levels))), object)))
@@ -105,12 +107,12 @@ def _labels(series: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 def _columns(name: str, series: pd.Series) -> list[Column]:
     found = [Column(name, None, absent=True)] * bool(series.isna().any())
-    if _numbers(series) is not None:
+    if as_numbers(series) is not None:
         return [Column(name, None, absent=False), *found]
-    levels = sorted_labels(_labels(series)[1])
+    levels = sorted_labels(as_labels(series)[1])
     if isinstance(series.dtype, pd.CategoricalDtype) and series.dtype.ordered:
         levels = tuple(
-            each for each in _labels(pd.Series(series.cat.categories))[1] if each in levels
+            each for each in as_labels(pd.Series(series.cat.categories))[1] if each in levels
         )
     if len(levels) > MAX_COLUMNS:
         raise LimitError(
@@ -136,7 +138,7 @@ class Coding:
             )
         references = {}
         for name in dict.fromkeys(each.feature for each in plain if each.level is not None):
-            [references[name]] = set(_labels(rows[name])[1]) - {
+            [references[name]] = set(as_labels(rows[name])[1]) - {
                 c.level for c in plain if c.feature == name
             }
         found = []
@@ -159,13 +161,13 @@ class Coding:
             if absent:
                 values[:] = rows[name].isna()
             elif level is None:
-                if (numbers := _numbers(rows[name])) is None:
+                if (numbers := as_numbers(rows[name])) is None:
                     raise DataError(
                         f"The unit feature {name!r} was a number in the fit, and is text here."
                     )
                 values[:] = numbers
             else:
-                codes, labels = read[name] = read.get(name) or _labels(rows[name])
+                codes, labels = read[name] = read.get(name) or as_labels(rows[name])
                 known = {
                     self.references[name],
                     *(c.level for c in self.columns if c.feature == name),

@@ -179,7 +179,9 @@ def _about_the_rows(fit: Model) -> list[str]:
     if fit.losses.counts:
         notes.append(f"{fit.n_dropped:,} rows were dropped: {fit.losses.causes()}.")
     if len(lost := fit.lost_units):
-        notes.append(f"{len(lost):,} units lost every row, and are not in the fit: {some(lost)}.")
+        notes.append(
+            f"The fit lacks {plain.counted(len(lost), 'unit')} that lost every row: {some(lost)}."
+        )
     for factor, labels in fit.design.levels.items():
         if len(labels) == 1:
             notes.append(f"{factor.name} is {labels[0]!r} in every row, so it has no effect here.")

@@ -131,13 +131,13 @@ def test_a_feature_that_tells_the_subgroup_stays_finite(drawn, summaries):
 def test_unmatched_ids_are_named(drawn, summaries):
     found = mtl.fuse(summaries, unit_features=drawn.features.rename({7: 7000})).findings
     assert "unit_features has no row for 1 of the units: 7." in found
-    assert "unit_features has 1 ids that are not in the data: 7000." in found
+    assert "unit_features has ids that are not in the data (1): 7000." in found
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda f: f.rename({7: 8}), "more than one row for 1 ids: 8"),
+        (lambda f: f.rename({7: 8}), "more than one row for 1 of its ids: 8"),
         (lambda f: f.rename(lambda unit: f"u{unit}"), "none of the units"),
         (lambda f: f.assign(size=np.inf), "'size' has an infinite value"),
         (lambda f: f.assign(name=f.index.astype(str)), "'name' is text with 300 different"),

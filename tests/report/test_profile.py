@@ -78,7 +78,7 @@ def test_awkward_tables(fit):
     found = fit.profile(table)
     assert found.findings == [
         "The table has no row for 1 of the units: 0.",
-        "The table has 2 ids that are not in the data: 45, 46.",
+        "The table has ids that are not in the data (2): 45, 46.",
         "empty has no value for these units, so it is left out.",
         "day is in days since 1970.",
     ]
@@ -86,7 +86,7 @@ def test_awkward_tables(fit):
     some = found.features.query("feature == 'some'").set_index("subgroup").estimate
     assert some.dropna().to_dict() == {fit.labels[0]: 1}
     assert "some is missing" in repr(found)
-    with pytest.raises(mtl.DataError, match="more than one row for 1 ids: 1"):
+    with pytest.raises(mtl.DataError, match="more than one row for 1 of its ids: 1"):
         fit.profile(pd.concat([table, table.head(1)]))
 
 

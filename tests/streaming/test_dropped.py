@@ -40,7 +40,7 @@ def test_every_kind_of_fit_counts_them_and_keeps_the_counts(tmp_path):
         assert_counted(saved := mtl.load(tmp_path / "saved"))
     text = " ".join(saved.summary().split())
     assert "x missing in 300" in text
-    assert "3 units lost every row, and are not in the fit: 3, 5, 7." in text
+    assert "The fit lacks 3 units that lost every row: 3, 5, 7." in text
 
 
 def test_a_unit_with_rows_in_another_part_is_not_lost():
