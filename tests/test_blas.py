@@ -15,12 +15,13 @@ def threads():
 def test_limits_that_overlap_end_with_the_last():
     first, second = one_blas_thread(), one_blas_thread()
     with threadpool_limits(2, "blas"):
+        before = threads()  # a library that was built without threads stays at one
         first.__enter__()
         second.__enter__()
         first.__exit__(None, None, None)
         assert threads() == {1}
         second.__exit__(None, None, None)
-        assert threads() == {2}
+        assert threads() == before
 
 
 def test_heterogeneity_runs_on_one_thread(monkeypatch):
@@ -29,5 +30,6 @@ def test_heterogeneity_runs_on_one_thread(monkeypatch):
         heterogeneity, "eliminate", lambda *a, **k: seen.append(threads()) or eliminate(*a, **k)
     )
     with threadpool_limits(2, "blas"):
+        before = threads()
         mtl.heterogeneity(sample.data, sample.scenario.formula)
-        assert (seen, threads()) == ([{1}], {2})
+        assert (seen, threads()) == ([{1}], before)

@@ -10,14 +10,12 @@ The exponential and the logarithm are polynomials here, since calls to the C lib
 the loops from vectorising.
 """
 
-import math
-
 import numpy as np
 
 from mtl_stream.accelerate import kernel
 from mtl_stream.families import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
+from mtl_stream.mixture import elementary
 
-_EXP = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 _ATANH = tuple((2 / power, 2 / (power - 2)) for power in range(23, 0, -4))
 _LARGEST = 300.0  # of an exponent, so that the square of the result is still finite
 # A row's least curvature, for a weight of 1. Its working response divides by it.
@@ -28,12 +26,7 @@ N_BINS = 3
 
 @kernel
 def exp(x: float) -> float:
-    x = min(max(x, -_LARGEST), _LARGEST)
-    twos = np.rint(x * (1 / math.log(2)))
-    rest, total = x - twos * math.log(2), 0.0
-    for coefficient in _EXP:
-        total = total * rest + coefficient
-    return total * np.int64((np.int64(np.int32(twos)) + 1023) << 52).view(np.float64)
+    return elementary.exp(min(max(x, -_LARGEST), _LARGEST))
 
 
 @kernel

@@ -17,7 +17,7 @@ _ARTANH = tuple(1 / power for power in range(19, 0, -2))  # within 0.172 of 0
 @kernel
 def exp(x: float) -> float:
     """Return e^x = 2^n e^r, for |x| under 700."""
-    n = np.floor(x / _LOG_TWO + 0.5)
+    n = np.floor(x * (1 / _LOG_TWO) + 0.5)
     rest, total = x - n * _LOG_TWO, 0.0
     for coefficient in _EXP:
         total = total * rest + coefficient

@@ -102,15 +102,11 @@ def sweep(
     Returns the log-likelihood up to constants, the sum of w d, and the sum of r log(1 + tail d).
     """
     (q, k, n_units), line = rows.shape, tile + PAD
-    n_subgroups, zero = (
-        len(alpha),
-        int(np.intp(0)),
-    )  # a literal 0 would compile `add_products` again
+    n_subgroups = len(alpha)
+    zero = int(np.intp(0))  # a literal 0 would compile `add_products` again
     work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
-    errors, score = (
-        np.empty((n_subgroups, q, line)),
-        np.empty((2, q, line)),
-    )  # g; sum of w e
+    errors = np.empty((n_subgroups, q, line))
+    score = np.empty((2, q, line))  # g, and the sum of w e
     distance, own = np.empty((n_subgroups, line)), np.empty((3, line))
     share, weight = np.empty((n_subgroups, line)), np.empty((n_subgroups, line))
     loglik, squares, logs = 0.0, 0.0, 0.0

@@ -48,7 +48,8 @@ class Plots:
                 check_choice("heterogeneous term", term, fit.design.heterogeneous)
             return terms
         apart = fit.solution.population.share @ traits(fit).distance ** 2
-        best = np.argsort(-apart.round(9), kind="stable")[:most]
+        apart = apart.round(9) + np.isin(fit.design.heterogeneous, fit.group_on)  # those come first
+        best = np.argsort(-apart, kind="stable")[:most]
         return [fit.design.heterogeneous[j] for j in sorted(best)]
 
     @checked
