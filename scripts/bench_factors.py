@@ -93,9 +93,8 @@ def large_factors(options):
     return [row | {"subgroups": n_subgroups}]
 
 
-def _fit_drift(path, formula, column):
-    elapsed, fit = best_of(lambda: mtl.fit(path, formula, time=column))
-    return elapsed, fit.n_subgroups
+def _fit_drift(path, formula, column, repeats=3):
+    return best_of(lambda: mtl.fit(path, formula, time=column).n_subgroups, repeats)
 
 
 def drift(options):
@@ -116,7 +115,8 @@ def drift(options):
             path := options.folder / "drift.parquet", index=False
         )
         (plain, _), _ = fresh(_fit_drift, path, drawn.formula, None)
-        (timed, n_subgroups), peak = fresh(_fit_drift, path, drawn.formula, "time")
+        (timed, n_subgroups), _ = fresh(_fit_drift, path, drawn.formula, "time")
+        _, peak = fresh(_fit_drift, path, drawn.formula, "time", 1)
         assert n_subgroups == 3
         rows.append(
             {

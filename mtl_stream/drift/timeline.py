@@ -1,6 +1,6 @@
 """Cells in order of time, and the periods in which all units share an effect."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +15,11 @@ from mtl_stream.summaries.moments import Moments, mixed_pairs, pair_places
 
 TIME = 1  # the row of a piece's keys that holds it
 _CHUNK_VALUES = 1 << 17  # so that a chunk's columns stay in the cache
-# Times of fewer rows than this, on average, would leave little beside their effects. They are
-# joined into periods of `FULL_PERIOD` rows, whose effect holds little of any one unit's drift.
-_SHARED_ROWS, FULL_PERIOD = 1.5, 32
+# An effect for each time of few rows would take in the units' drifts. So times are joined into
+# periods of `FULL_PERIOD` rows, if they average fewer than the first number. The second holds where
+# they have shocks of their own, which joining would leave to bias the terms that follow them.
+_SHARED_ROWS, _SHOCKED_ROWS, FULL_PERIOD = 8.0, 1.5, 32
+_EVIDENT = 1.645  # standard errors: a test at 5%, since either mistake is costly
 
 Result = TypeVar("Result")
 
@@ -72,6 +74,32 @@ class _WithPeriods(Sequence[Piece]):
         return Piece(np.vstack([keys, self._period[keys[TIME]]]), values)
 
 
+def _have_shocks(table: Table, period: np.ndarray) -> bool:
+    """Test that responses at one time are alike, beyond their unit's mean and their `period`'s."""
+
+    def cells() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for (keys, values), starts in zip(table.pieces, table.starts, strict=True):
+            weight, y = values[0] ** 2, values[0] * (table.loadings[-1] @ values)
+            mean = np.add.reduceat(y, starts[:-1]) / np.add.reduceat(weight, starts[:-1])
+            held = weight > 0
+            yield keys[TIME, held], y[held] / weight[held] - mean.repeat(np.diff(starts))[held]
+
+    def sums(centre: np.ndarray, *powers: int) -> np.ndarray:
+        found = np.zeros((len(powers), len(period)))
+        for time, y in cells():
+            found += [np.bincount(time, (y - centre[time]) ** n, len(period)) for n in powers]
+        return found
+
+    count, total = sums(np.zeros(len(period)), 0, 1)
+    size = np.maximum(np.bincount(period, count), 2)[period]
+    first, second, fourth = sums(np.bincount(period, total)[period] / size, 1, 2, 4)
+    # The products of each time's pairs of rows, with what centring took from them.
+    products = first**2 - second + second * (count - 1) / (size - 1)
+    share = (np.bincount(period)[period] > 1) / np.maximum(count, 1)
+    variance = 2 * share**2 @ np.maximum(second**2 - fourth, 0)
+    return bool(share @ products > _EVIDENT * np.sqrt(variance))
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     table: Table  # whose last factor is the period
@@ -90,11 +118,11 @@ class Timeline:
             axis=0,
         )
         key, spans = TIME, np.array([times, times])
-        if sizes[0].mean() < _SHARED_ROWS:
-            before = sizes[0].cumsum() - sizes[0]
-            _, firsts, period = np.unique(
-                before // np.clip(before[-1] // 8, 1, FULL_PERIOD), True, True
-            )
+        before, rows = sizes[0].cumsum() - sizes[0], sizes[0].mean()
+        _, firsts, period = np.unique(
+            before // np.clip(before[-1] // 8, 1, FULL_PERIOD), True, True
+        )
+        if rows < _SHOCKED_ROWS or (rows < _SHARED_ROWS and not _have_shocks(table, period)):
             spans = times[np.array([firsts, np.append(firsts[1:], len(times)) - 1])]
             key, sizes = len(table.pieces[0].keys), np.add.reduceat(sizes, firsts, axis=1)
             table = replace(table, pieces=_WithPeriods(table.pieces, period.astype(np.int32)))

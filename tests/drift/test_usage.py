@@ -11,6 +11,7 @@ import xarray as xr
 
 import mtl_stream as mtl
 from mtl_stream.sklearn import MutualTransferRegressor
+from tests.support import public
 from tests.support.forecasts import drifting
 
 DRAWN = drifting(0, n_units=45, n_periods=25)
@@ -194,3 +195,19 @@ def test_the_regressor():
 def test_refusals(call, message):
     with pytest.raises(mtl.MtlError, match=message):
         call()
+
+
+@pytest.mark.parametrize("days", [1, 7])
+def test_visits_on_scattered_days_have_no_shocks(days):
+    visits = public.load("pbcseq").eval("t = day // @days")
+    last = ~visits.id.duplicated(keep="last") & visits.id.duplicated()
+    fits = [mtl.fit(visits[~last], "log(bili) ~ (1 + day | id)", time=t) for t in ("t", None)]
+    timed, plain = (np.std(fit.predict(visits[last]) - np.log(visits.bili[last])) for fit in fits)
+    assert timed < plain
+    assert fits[0].drift.shock < fits[0].sigma2 ** 0.5 < fits[0].drift.unit
+
+
+def test_thin_times_keep_shocks_that_a_feature_follows():
+    drawn = drifting(0, n_units=30, n_periods=150, kept=0.15, n_subgroups=1)
+    fit = mtl.fit(drawn.data, drawn.formula, time="time")
+    assert fit.beta["x"] == pytest.approx(drawn.beta["x"], abs=0.12)
