@@ -112,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="*", default=["described", "described_real"])
     parser.add_argument("--draws", type=int, default=100)
-    parser.add_argument("--first", type=int, default=2000, help="the first seed")
+    parser.add_argument("--first", type=int, default=3000, help="the first seed")
     parser.add_argument("--docs", action="store_true", help="write to docs/accuracy.md")
     options = parser.parse_args()
     for study in options.studies:
