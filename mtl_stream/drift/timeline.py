@@ -108,8 +108,10 @@ class Timeline:
     sizes: np.ndarray  # (2, T) its number of rows, and its weight
 
     @classmethod
-    def of(cls, table: Table, times: np.ndarray, n_units: int, scale: float = 1.0) -> "Timeline":
-        """The period's effect is random, on this `scale`."""
+    def of(
+        cls, table: Table, times: np.ndarray, scale: float = 1.0, *, known: bool = False
+    ) -> "Timeline":
+        """The period's effect is random, on this `scale`. A `known` drift cannot hide in it."""
         sizes = np.sum(
             table.run(
                 lambda cells, out: kernels.tally(cells[0][TIME], cells[1][0], out),
@@ -122,7 +124,9 @@ class Timeline:
         _, firsts, period = np.unique(
             before // np.clip(before[-1] // 8, 1, FULL_PERIOD), True, True
         )
-        if rows < _SHOCKED_ROWS or (rows < _SHARED_ROWS and not _have_shocks(table, period)):
+        if rows < _SHOCKED_ROWS or (
+            rows < _SHARED_ROWS and not known and not _have_shocks(table, period)
+        ):
             spans = times[np.array([firsts, np.append(firsts[1:], len(times)) - 1])]
             key, sizes = len(table.pieces[0].keys), np.add.reduceat(sizes, firsts, axis=1)
             table = replace(table, pieces=_WithPeriods(table.pieces, period.astype(np.int32)))

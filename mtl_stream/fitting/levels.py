@@ -79,7 +79,7 @@ class Levels:
         if summaries.time:
             times = np.asarray(summaries.cells.levels[0])
             times = as_numbers(times, summaries.time, times.dtype.kind == "M")
-            self.timeline = Timeline.of(self.table, times, summaries.n_units, _UNSHRUNK)
+            self.timeline = Timeline.of(self.table, times, _UNSHRUNK)
             self.table = self.timeline.table
         self._quick = Blocks(self.table, _QUICK)
         self._blocks = self._quick if self._quick.exact else Blocks(self.table)
