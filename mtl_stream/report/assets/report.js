@@ -129,6 +129,11 @@ function show() {
   download.disabled = !rows.length;
 }
 
+function setControls() {
+  search.value = state.search;
+  subgroup.value = state.subgroup;
+}
+
 function remember() {
   try {
     history.replaceState(state, "");
@@ -206,13 +211,14 @@ subgroup.addEventListener("change", () => change({ subgroup: subgroup.value }));
 previous.addEventListener("click", () => change({ start: state.start - PAGE }));
 next.addEventListener("click", () => change({ start: state.start + PAGE }));
 download.addEventListener("click", save);
-addEventListener("hashchange", remember); // a link to a section starts a new entry in the history
+// A link to a section starts a new entry in the history. "hashchange" may come after the page is left.
+addEventListener("popstate", remember);
+addEventListener("pageshow", setControls); // a browser may clear them when it brings a page back
 
 // A reload may bring another fit under the same name, which the kept state need not suit.
 if (!labels || !(state.subgroup in subgroups)) state.subgroup = "";
 if (!shown[state.sort]) state.sort = null;
-search.value = state.search;
-subgroup.value = state.subgroup;
+setControls();
 sort();
 filter();
 if (state.start >= rows.length) state.start = 0;
