@@ -16,9 +16,9 @@ from mtl_stream.options import check_choice
 from mtl_stream.report import drawing
 from mtl_stream.report.drawing import colour, literal
 
-_POINTS = 101
+_POINTS = 101  # along a curve, which then looks smooth
 _MOST_PANELS = 3  # unless the features are named
-_MOST_CURVES = 40
+_MOST_CURVES = 40  # as many subgroups as a default search finds
 _LINKS = {"gaussian": "{}", "binomial": "log odds of {}"}
 _MEANS = {"gaussian": "{}", "binomial": "chance of {}"}
 

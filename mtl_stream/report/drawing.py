@@ -2,6 +2,8 @@
 
 import io
 import math
+import re
+import string
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -21,8 +23,13 @@ _PALETTE = (
     "#5c3d00", "#98df8a", "#005f5f", "#a0a0a0", "#f4c7b8", "#000000", "#8c564b",
     "#17becf", "#e7298a", "#637939", "#9b5fe0", "#c5b0d5", "#444444",
 )  # fmt: skip
-_LONGEST_LABEL = 32
-_NUMBER_INCHES = 0.14
+_LONGEST_LABEL = 32  # letters, which take a quarter of a figure's width
+_LONGEST_MARK = 8  # letters. A longer name would hide the units that it marks
+_MARK_INCHES, _LETTER_INCHES = (
+    0.14,
+    0.06,
+)  # the height of a subgroup's mark, and each further letter
+_AXIS_LETTERS = 22  # in a line that fits beside the smallest panel
 _LEGEND_CHARACTERS, _BESIDE_A_NAME = 120, 12  # across a figure; for a patch, a count and a gap
 
 
@@ -80,12 +87,34 @@ def even_columns(count: int, most: int) -> tuple[int, int]:
     return rows, math.ceil(count / rows)
 
 
-def literal(name: object) -> str:
+def literal(name: object, most: int = _LONGEST_LABEL) -> str:
     """Return a user's name, shortened, so that matplotlib does not read it as mathematics."""
     text = str(name)
-    if len(text) > _LONGEST_LABEL:
-        text = f"{text[: _LONGEST_LABEL // 2]}…{text[1 - _LONGEST_LABEL // 2 :]}"
+    if len(text) > most:
+        text = f"{text[: most // 2]}…{text[1 - most // 2 :]}"
     return text.replace("$", r"\$")
+
+
+def axis_label(name: object) -> str:
+    """As `literal`, in lines that do not run into those of the next panel.
+
+    >>> axis_label("advertising_spend_in_previous_week").split()
+    ['advertising_spend_in_', 'previous_week']
+    """
+    # A line ends at a space or a sign if it can, and never inside an escaped dollar sign.
+    line = rf".{{1,{_AXIS_LETTERS}}}(?:$|(?<=[ _:,]))|.{{1,{_AXIS_LETTERS}}}(?<!\\)"
+    return "\n".join(map(str.strip, re.findall(line, literal(name, 2 * _AXIS_LETTERS))))
+
+
+def _letters(names: Any) -> str:
+    """Return the letters that mark the subgroups, or none if their own names are short enough."""
+    return (
+        string.ascii_uppercase + string.ascii_lowercase if _longest(names) > _LONGEST_MARK else ""
+    )
+
+
+def _longest(names: Any) -> int:
+    return min(max(len(str(name)) for name in names[: 2 * len(_PALETTE)]), _LONGEST_LABEL)
 
 
 def span(values: np.ndarray, *shown: np.ndarray) -> tuple[float, float]:
@@ -106,12 +135,15 @@ def number_subgroups(axes: Any, centres: np.ndarray, names: Any) -> None:
     """Mark `centres` (S, 2) with their names, leaving out any that would hide an earlier one."""
     inches = axes.get_position().size * axes.figure.get_size_inches()
     per_value = inches / np.abs([np.diff(axes.get_xlim())[0], np.diff(axes.get_ylim())[0]])
-    taken = np.empty((0, 2))
+    letters = _letters(names)
+    taken = np.empty((0, 2, 2))  # each mark's centre and size, in inches
     for subgroup, centre in enumerate(centres[: 2 * len(_PALETTE)]):
-        gaps = np.hypot(*((taken - centre) * per_value).T)
-        if np.isfinite(centre).all() and (gaps > _NUMBER_INCHES).all():
-            taken = np.vstack([taken, centre])
-            name = literal(names[subgroup])
+        name = letters[subgroup] if letters else literal(names[subgroup])
+        own = np.array([centre * per_value, [_MARK_INCHES] * 2])
+        own[1, 0] += _LETTER_INCHES * (len(name) - 1)
+        apart = np.abs(taken[:, 0] - own[0]) > (taken[:, 1] + own[1]) / 2
+        if np.isfinite(centre).all() and apart.any(axis=1).all():
+            taken = np.vstack([taken, [own]])
             shape = "circle" if len(name) <= 2 else "round"
             box = {"boxstyle": f"{shape},pad=0.2", "fc": "white", "ec": colour(subgroup)}
             text = axes.text(*centre, name, size=7.5, ha="center", va="center", bbox=box)
@@ -147,22 +179,29 @@ def legend(figure: Any, sizes: Any) -> None:
 
     if 1 < len(sizes) <= 2 * len(_PALETTE):
         labels = [f"{literal(name)} ({size:,})" for name, size in sizes.items()]
-        figure.legend(
-            [Patch(color=colour(place)) for place in range(len(sizes))],
-            labels,
-            title="subgroup (units)",
-            loc="outside lower center",
-            ncols=_legend_shape(sizes)[1],
-            frameon=False,
-            fontsize=8.5,
-            title_fontsize=8.5,
-            handlelength=1,
-            columnspacing=1.2,
-        )
+        if letters := _letters(sizes.index):
+            labels = [f"{letter}: {each}" for letter, each in zip(letters, labels, strict=False)]
+        patches = [Patch(color=colour(place)) for place in range(len(sizes))]
+        legend_below(figure, patches, labels, "subgroup (units)", _legend_shape(sizes)[1])
+
+
+def legend_below(figure: Any, handles: Any, labels: list[str], title: str, across: int) -> None:
+    figure.legend(
+        handles,
+        labels,
+        title=title,
+        loc="outside lower center",
+        ncols=across,
+        frameon=False,
+        fontsize=8.5,
+        title_fontsize=8.5,
+        handlelength=1,
+        columnspacing=1,
+    )
 
 
 def _legend_shape(sizes: Any) -> tuple[int, int]:
-    longest = max(len(literal(name)) for name in sizes.index)
+    longest = _longest(sizes.index) + len("A: ") * bool(_letters(sizes.index))
     return even_columns(len(sizes), min(8, _LEGEND_CHARACTERS // (longest + _BESIDE_A_NAME)))
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from mtl_stream.model.levels import LongTerm, long_terms
 from mtl_stream.model.record import Model
 
-_AT_EACH_END = 3
+_AT_EACH_END = 3  # rows: half of the dozen past which a term is long
 
 
 class Apart(NamedTuple):

@@ -15,6 +15,9 @@ from mtl_stream.report import drawing
 # Across, then up.
 _DEGREES = [(x, y) for x in ("lon", "long", "lng", "longitude") for y in ("lat", "latitude")]
 _PAIRS = [*_DEGREES, ("x", "y"), ("easting", "northing")]
+_MOST_CELLS = 1e7  # of a grid that is drawn as one: 80 MB
+_SPARSEST = 10  # cells for each unit, up to which points with no known grid are taken for one
+_INK = 60_000  # square points, for all units together
 
 
 def _pair(names: Iterable[Any]) -> list[Any] | None:
@@ -82,7 +85,9 @@ def _located(fit: Model, locations: pd.DataFrame) -> pd.DataFrame:
 def _cells(points: pd.DataFrame, values: np.ndarray, grid: Any) -> tuple[np.ndarray, ...] | None:
     """Return the two sorted axes and the values over them, if the points fill enough of a grid."""
     x, y = (np.union1d(points[name], (grid or {}).get(name, points[name])) for name in points)
-    if min(len(x), len(y)) < 2 or len(x) * len(y) > (1e7 if grid else 10 * len(values)):
+    if min(len(x), len(y)) < 2 or len(x) * len(y) > (
+        _MOST_CELLS if grid else _SPARSEST * len(values)
+    ):
         return None
     cells = np.full((len(y), len(x)), np.nan)
     cells[y.searchsorted(points.iloc[:, 1]), x.searchsorted(points.iloc[:, 0])] = values
@@ -125,9 +130,9 @@ def draw_map(fit: Model, locations: pd.DataFrame | None, term: str | None, figur
     if locations is None and (cells := _cells(points, values, fit.grid)):
         drawn = axes.pcolormesh(*cells, shading="nearest", rasterized=True, **scale)
     elif term is None:
-        drawing.scatter(axes, x, y, values, area=60_000)
+        drawing.scatter(axes, x, y, values, area=_INK)
     else:
-        size = np.clip(60_000 / len(x), 1.5, 50)
+        size = np.clip(_INK / len(x), 1.5, 50)
         drawn = axes.scatter(x, y, size, values, linewidths=0, rasterized=True, **scale)
 
     if term is not None:

@@ -17,13 +17,13 @@ from mtl_stream.report.markup import Markup, tag, to_base64
 from mtl_stream.report.pictures import pictures
 from mtl_stream.report.unit_list import unit_list
 
-_NOTEBOOK_ROWS = 40
+_NOTEBOOK_ROWS = 40  # of a table, which is about a screen
 _MOST_BYTES = 9_500_000  # a page stays under 10 MB, which mail takes and a phone opens
 
 
 def _model(fit: Model) -> Markup:
-    family = "" if fit.family == "gaussian" else f", family {fit.family}"
-    return tag("p", tag("code", fit.formula), tag("br"), text.size(fit) + family, class_="model")
+    size = text.size(fit) + text.of_family(fit)
+    return tag("p", tag("code", fit.formula), tag("br"), size, class_="model")
 
 
 def _bullets(sentences: list[str]) -> Markup:

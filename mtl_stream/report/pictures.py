@@ -62,20 +62,9 @@ def _narrow_legends(figure: Any) -> float:
         labels = [each.get_text() for each in legend.get_texts()]
         across = max(_LEGEND_LETTERS // (max(map(len, labels)) + _KEY_LETTERS), 1)
         rows, across = drawing.even_columns(len(labels), across)
-        size = legend.get_texts()[0].get_fontsize()
         legend.remove()
-        figure.legend(
-            legend.legend_handles,
-            labels,
-            title=legend.get_title().get_text(),
-            loc="outside lower center",
-            ncols=across,
-            frameon=False,
-            fontsize=size,
-            title_fontsize=size,
-            handlelength=1,
-            columnspacing=1,
-        )
+        title = legend.get_title().get_text()
+        drawing.legend_below(figure, legend.legend_handles, labels, title, across)
         taller += _LINE_INCHES * (rows - 1)
     return taller
 

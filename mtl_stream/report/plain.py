@@ -12,13 +12,14 @@ from mtl_stream.model.curves import columns_along, columns_in, usual_range, vari
 from mtl_stream.model.record import Model
 from mtl_stream.model.traits import Traits, to_level, traits
 
-_MOST_TOLD = 12  # subgroups that get a sentence
+MOST_TOLD = 12  # subgroups that are told one by one
 _AT_THE_MEANS = " (at the features' means)"
 _POINTS = 21  # at which curves are compared
 _MOST_TRAITS = 2  # in a sentence
 _MINOR = 1 / 3  # a term is left out if it parts a subgroup less than this share of the best one
-_SURE = 0.9  # the probability of a unit that is placed with confidence
+SURE = 0.9  # the probability of a unit that is placed with confidence
 _CLEAR = 20.0  # evidence of a valley. Up to about 8 can be chance
+_NO_SPREAD = 1e-3  # of the response's deviation: less is a variance of zero
 _FEW_DOUBTS = 0.05  # the share of misplaced units up to which a grouping is called clear
 
 
@@ -31,6 +32,10 @@ def number(value: float, digits: int = 3) -> str:
 def percent(share: float) -> str:
     """Return a share that rounds to 0% or 100% only if it is."""
     return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def p_value(value: float) -> str:
+    return "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -176,7 +181,7 @@ def _population(fit: Model, found: Traits) -> list[str]:
     clauses = [
         words.variation(fit.design.features[j], found.average[j], found.spread[j])
         for j in np.argsort(-reach, kind="stable")[:_MOST_TRAITS]
-        if reach[j] * basis.y_scale > 1e-3  # of the noise: less is a variance of zero
+        if reach[j] * basis.y_scale > _NO_SPREAD
     ]
     differ = f"In most of them, {words.joined(clauses)}."
     if not clauses:
@@ -201,8 +206,8 @@ def _trust(fit: Model) -> str:
     if (probabilities := fit.solution.units.probabilities) is not None:
         best = probabilities.max(axis=1)
         wrong = 1 - best.mean()
-        sure = percent((best >= _SURE).mean()).replace("100%", "all").capitalize()
-        placed = f"{sure} of the units are placed with a probability of {_SURE:.0%} or more"
+        sure = percent((best >= SURE).mean()).replace("100%", "all").capitalize()
+        placed = f"{sure} of the units are placed with a probability of {SURE:.0%} or more"
         if (misplaced := round(wrong * fit.n_units)) > 0:
             placed += f", and about {misplaced:,} may be misplaced"
     if fit.chosen_by == "user":
@@ -229,9 +234,9 @@ def answer(fit: Model) -> list[str]:
     if fit.n_subgroups == 1:
         *sentences, trust = _population(fit, found)
     else:
-        sentences = [_subgroup(fit, found, *each) for each in enumerate(sizes[:_MOST_TOLD])]
+        sentences = [_subgroup(fit, found, *each) for each in enumerate(sizes[:MOST_TOLD])]
         trust = _trust(fit)
-    if len(rest := sizes[_MOST_TOLD:]):
+    if len(rest := sizes[MOST_TOLD:]):
         sentences.append(f"The other subgroups, {len(rest):,} of them, hold {rest.sum():,} units.")
     if count := len(fit.outliers):
         sentences.append(

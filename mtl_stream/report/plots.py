@@ -22,10 +22,10 @@ from mtl_stream.report.forecasts import draw_forecasts
 from mtl_stream.report.levels import Apart, set_apart
 from mtl_stream.report.maps import draw_map
 
-_MOST_LINES = 600
+_MOST_LINES = 600  # of a path: more would fill the panel
 _MOST_ROWS = 60  # of coefficients in one panel
 _MOST_LEVELS = 400  # marks across a strip, which are then some two pixels apart
-_PAIRED_TERMS = 4
+_PAIRED_TERMS = 4  # whose six pairs fill two rows of panels
 
 
 class Plots:
@@ -171,7 +171,7 @@ class Plots:
     def _centred(self, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
         """Return `table`, alpha and the axes' names, with the level in place of the intercept."""
         fit, basis, population = self._fit, self._fit.solution.basis, self._fit.solution.population
-        names = {term: literal(term) for term in table}
+        names = {term: drawing.axis_label(term) for term in table}
         if fit.estimates or not 0 <= basis.intercept < basis.q or len(fit.design.features) == 1:
             return table, fit.alpha, names
         level, centre, rest = table.columns[basis.intercept], to_level(fit)[basis.intercept], 0.0
@@ -180,7 +180,7 @@ class Plots:
                 population.alpha
             )
             rest = usual_level(fit) + moved[0] @ centre
-        names[level] = "level at the mean of the features"
+        names[level] = "level at the mean\nof the features"
         table, alpha = (
             t.assign(**{level: (t.fillna(0) @ centre + rest).mask(t[level].isna())})
             for t in (table, fit.alpha)

@@ -10,10 +10,9 @@ from mtl_stream.model.curves import lack_of_means
 from mtl_stream.model.inference import check_level
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked
-from mtl_stream.report.plain import answer, number
+from mtl_stream.report.plain import MOST_TOLD, answer, number
 from mtl_stream.report.text import wrapped
 
-_MOST_SUBGROUPS = 12  # across the text
 _MOST_ROWS = 12  # of terms, of columns, and of one category's levels
 _LITTLE = 0.005  # of a feature's variation: it shows as 0%
 _FEWER_ROWS = 3  # of a category that has more, and says little
@@ -69,7 +68,7 @@ class Profile:
         return lines
 
     def __repr__(self) -> str:
-        shown, lines = self.sizes.index[:_MOST_SUBGROUPS], wrapped(self.answer, "")
+        shown, lines = self.sizes.index[:MOST_TOLD], wrapped(self.answer, "")
         if len(self.sizes) > 1:
             best = self.terms.groupby("term")["distance"].max().nlargest(_MOST_ROWS).index
             terms = pd.concat(self.terms[self.terms["term"] == term] for term in best)

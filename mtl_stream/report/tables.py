@@ -111,7 +111,7 @@ def shape(fit: Model) -> list[Markup]:
 
 
 def _p_value(value: float) -> str:
-    return "<0.001" if value < 0.001 else NO_NUMBER if np.isnan(value) else f"{value:.3f}"
+    return NO_NUMBER if np.isnan(value) else plain.p_value(value)
 
 
 def dropped(fit: Model) -> list[Markup]:
@@ -135,7 +135,7 @@ def dropped(fit: Model) -> list[Markup]:
 
 
 def details(fit: Model) -> list[Markup]:
-    path, deviations = fit.fusion_path, np.sqrt(np.maximum(np.diag(fit.psi), 0))
+    path = fit.fusion_path
     method = "subgroups given" if fit.method == "labels" else f"{fit.method}, {fit.penalty.upper()}"
     facts = [
         ("Rows used", f"{fit.n_rows:,}"),
@@ -153,7 +153,7 @@ def details(fit: Model) -> list[Markup]:
         facts.append(("Log-likelihood", f"{fit.loglik:,.2f}"))
     if text.has_noise(fit):
         facts.append(("Standard deviation of the noise", number(np.sqrt(fit.sigma2))))
-    for term, deviation in zip(fit.psi, deviations, strict=True):
+    for term, deviation in text.deviations_of(fit.psi).items():
         facts.append((f"Standard deviation of {term} within subgroups", number(deviation)))
     if fit.bytes_read:
         facts.append(("Data summarised", _size(fit.bytes_read)))

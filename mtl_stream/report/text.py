@@ -31,8 +31,8 @@ class Summary(str):
 
 
 def _listing(numbers: pd.Series) -> str:
-    shown = [f"{number:,}" for number in numbers.iloc[:12]]
-    if len(numbers) > 12:
+    shown = [f"{number:,}" for number in numbers.iloc[: plain.MOST_TOLD]]
+    if len(numbers) > len(shown):
         return f"{', '.join(shown)}, ..."
     return f"{', '.join(shown[:-1])} and {shown[-1]}"
 
@@ -77,8 +77,10 @@ def _about_the_subgroups(fit: Model) -> list[str]:
             "the same, give n_subgroups=k."
         )
     if fit.n_subgroups > 1 and (probabilities := fit.solution.units.probabilities) is not None:
-        sure = np.count_nonzero(probabilities.max(axis=1) >= 0.9)
-        notes.append(f"{sure:,} of {fit.n_units:,} units are placed with probability 0.9 or more.")
+        sure = np.count_nonzero(probabilities.max(axis=1) >= plain.SURE)
+        notes.append(
+            f"{sure:,} of {fit.n_units:,} units are placed with probability {plain.SURE} or more."
+        )
     if len(outliers := fit.outliers):
         notes.append(
             f"Outliers, far from every subgroup, are {len(outliers):,} of the units: "
@@ -206,10 +208,13 @@ def has_noise(fit: Model) -> bool:
     return (fit.family == "gaussian" and not fit.estimates) or "gaussian" in fit.dispersion
 
 
+def of_family(fit: Model) -> str:
+    return "" if fit.family == "gaussian" else f", family {fit.family}"
+
+
 def headline(fit: Model) -> str:
-    family = "" if fit.family == "gaussian" else f", family {fit.family}"
     return (
-        f"Fit of {fit.formula}{family}\n"
+        f"Fit of {fit.formula}{of_family(fit)}\n"
         f"  {size(fit)}\n"
         f"  {answer(fit)}{'' if fit.converged else ' It did not converge.'}"
     )
@@ -223,21 +228,24 @@ def wrapped(sentences: list[str], indent: str) -> list[str]:
 
 
 def _as_text(table: pd.DataFrame) -> str:
-    formats = {"p_value": lambda value: "<0.001" if value < 0.001 else f"{value:.3f}"}
+    formats = {"p_value": plain.p_value}
     is_global = table["subgroup"].isna().all()
     table = table.drop(columns="subgroup") if is_global else table.astype({"subgroup": object})
     table = table.set_index(["term"] if is_global else ["subgroup", "term"])
     return table.to_string(float_format="{:.5g}".format, formatters=formats)
 
 
+def deviations_of(covariance: pd.DataFrame) -> pd.Series:
+    return pd.Series(np.sqrt(np.maximum(np.diag(covariance), 0)), covariance.index)
+
+
 def _deviations(covariance: pd.DataFrame) -> str:
-    deviations = np.sqrt(np.maximum(np.diag(covariance), 0))
-    return ", ".join(f"{term} {sd:.4g}" for term, sd in zip(covariance, deviations, strict=True))
+    return ", ".join(f"{term} {sd:.4g}" for term, sd in deviations_of(covariance).items())
 
 
 def correlations(covariance: pd.DataFrame) -> list[str]:
     """Name the correlation of each pair of terms that vary, or of the strongest pairs."""
-    deviations = np.sqrt(np.maximum(np.diag(covariance), 0))
+    deviations = deviations_of(covariance).to_numpy()
     pairs = [
         (f"{covariance.index[a]} and {covariance.index[b]}", covariance.iloc[a, b] / scale)
         for a, b in zip(*np.triu_indices(len(covariance), 1), strict=True)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
-from mtl_stream.report.drawing import colour
+from mtl_stream.report.drawing import axis_label, colour
 from tests.support.fitted import AWKWARD_FORMULA, FORMULA, GRID_FORMULA, awkward_rows, draw, grid
 
 
@@ -129,3 +129,17 @@ def test_coordinates_from_a_text_file_map_themselves(tmp_path):
     found, expected = (each.plot.map(term="z").axes[0].collections[0] for each in (text, cells))
     np.testing.assert_allclose(found.get_coordinates(), expected.get_coordinates())
     np.testing.assert_allclose(found.get_array(), expected.get_array(), atol=1e-4)
+
+
+def test_long_names_of_subgroups_stand_in_the_legend_and_letters_mark_them(fit):
+    names = np.array(["Price-sensitive suburbs", "Inner-city outlets", "Rural stores"])
+    figure = mtl.fit(draw(), FORMULA, labels=fit.labels.map(names.__getitem__)).plot.units()
+    assert [text.get_text() for text in drawn(figure)[0].texts] == ["A", "B", "C"]
+    assert figure.legends[0].get_texts()[0].get_text().startswith("A: Inner-city outlets (")
+
+
+def test_a_long_name_of_a_term_takes_several_lines():
+    assert (
+        axis_label("advertising_spend_in_previous_week") == "advertising_spend_in_\nprevious_week"
+    )
+    assert axis_label("x" * 21 + "$y") == "x" * 21 + "\n\\$y"
