@@ -14,8 +14,6 @@ from mtl_stream.fitting.heterogeneity import judge_terms, plainest
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.fitting.time import supplier_of
-from mtl_stream.formula.absorbing import ManyLevelsError
-from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.features import MAX_LEVELS
 from mtl_stream.formula.terms import parse_formula, without_dot
 from mtl_stream.glm.further import FurtherGlmSupplier
@@ -25,9 +23,10 @@ from mtl_stream.model.record import Sample
 from mtl_stream.report.heterogeneity import Heterogeneity
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.collecting import cell_room
-from mtl_stream.streaming.passes import Reading, open_model
+from mtl_stream.streaming.passes import Pass, Reading
 from mtl_stream.streaming.plan import local_threads
-from mtl_stream.streaming.summarize import open_rows, summarize_rows
+from mtl_stream.streaming.rows import Request
+from mtl_stream.streaming.summarize import open_absorbing, open_rows, summarize_rows
 from mtl_stream.summaries.summaries import Summaries
 
 
@@ -36,6 +35,7 @@ def open_supplier(
     data: Any, formula: str, family: Any, reading: Reading, options: FitOptions
 ) -> Iterator[Supplier]:
     """Make the first pass over the rows, and keep them open for any further one."""
+    reading = replace(reading, trusting=not options.inspects)
     if not is_gaussian(family):
         if options.sigma2 is not None:
             raise ModelError("sigma2 is for the gaussian family only. Leave it out.")
@@ -94,20 +94,14 @@ def open_glm(
             "time is for the gaussian, binomial and poisson families. With a time, poisson "
             "serves for counts that vary more, since their excess counts as drift."
         )
-    constants: Constants | None
-    constants, most = (like.design.constants, 0) if like else (None, MAX_LEVELS)
-    while True:
-        with open_model(data, formula, reading, constants, summarised=True) as (rows, request):
-            kind = FurtherGlmSupplier if request.keys or request.clustered else GlmSupplier
-            try:
-                supplier = (TimedGlmSupplier if request.time else kind)(
-                    rows, replace(request, absorbs=most), family, like
-                )
-            except ManyLevelsError as error:
-                formula, constants = error.args[0], request.constants
-                continue
-            yield supplier
-            return
+
+    def supplier(rows: Pass, request: Request) -> GlmSupplier:
+        kind = FurtherGlmSupplier if request.keys or request.clustered else GlmSupplier
+        return (TimedGlmSupplier if request.time else kind)(rows, request, family, like)
+
+    constants = like.design.constants if like else None
+    with open_absorbing(data, formula, reading, constants, MAX_LEVELS) as attempt:
+        yield attempt(supplier)
 
 
 def _require_rows(data: Any) -> None:

@@ -39,7 +39,8 @@ class Job:
     def fit(self) -> Fit:
         if self.method == "streamed":
             return api.fit_rows(self.data, self.formula, "gaussian", self.reading, self.options)
-        supplier = IpdSupplier(self.data, self.formula, self.reading)
+        reading = replace(self.reading, trusting=not self.options.inspects)
+        supplier = IpdSupplier(self.data, self.formula, reading)
         return Fit.of(fit_model(supplier, self.options))
 
 

@@ -157,9 +157,14 @@ def estimate(
         seeks_outliers=members.seeks_outliers and known.restricted,
         regression=regression,
     )
-    if members.features is not None and not members.regression:
-        solution = replace(solution, units=solution.informed(solution.units, members.features))
-    return Estimate(solution, partial(finish, spread))
+    return Estimate(with_features(solution, members), partial(finish, spread))
+
+
+def with_features(solution: Solution, members: Members) -> Solution:
+    """Let any features inform the units, unless their membership holds them already."""
+    if members.features is None or members.regression:
+        return solution
+    return replace(solution, units=solution.informed(solution.units, members.features))
 
 
 def _fit_components(

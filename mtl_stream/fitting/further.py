@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from mtl_stream.errors import ModelError
+from mtl_stream.fitting.contrasts import about_contrasts, of_levels
 from mtl_stream.fitting.estimate import Fitted, estimate
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
@@ -33,7 +34,7 @@ from mtl_stream.summaries.summaries import Summaries
 # Mean squared moves of the units' estimates, in their own deviations: at which the effects have
 # settled for one mixture, and past which the search is made again.
 _SETTLED, _MOVED = 1e-3, 1e-2
-_MOST_ROUNDS = 10
+_MOST_ROUNDS = 10  # they only prepare a search; the joint fit that follows is exact
 # Until the effects are known they pass for noise, so only values this far out are doubted.
 LEAST_WILD = 1000.0
 
@@ -126,9 +127,7 @@ class FurtherSupplier(SummarySupplier):
         )
         forms = replace(forms, rows=forms.rows * ~part.outliers)
         start = fit_mixed(forms, part.membership, known, tolerance=ROUGH / 100).factor
-        if (
-            known.sigma2 and self._options.sigma2 is None
-        ):  # it is of residuals that the effects shrank
+        if known.sigma2 and self._options.sigma2 is None:  # the effects shrank its residuals
             known = replace(known, sigma2=known.sigma2 / (1 - self.levels.within_leverage))
         try:
             return self.levels.fit(part, start, known, tolerance)
@@ -188,8 +187,23 @@ class FurtherSupplier(SummarySupplier):
                 part, mixed.factor, replace(known, sigma2=mixed.sigma2), point.start, None
             )
             mixed = replace(mixed, gls=point.gls)
-        finish = partial(self._finish, part, point)
+        self._point, finish = point, partial(self._finish, part, point)
         return Fitted(mixed, self._take_effects(), errors.covariance(point), loglik, finish, price)
+
+    def _about_contrasts(self, solution: Solution) -> list[str]:
+        x = slice(solution.basis.q, -1)
+        found = self.about_bars(solution, lambda number: self._point.table.level_means(number, x))
+        return super()._about_contrasts(solution) + found
+
+    def about_bars(self, solution: Solution, means: Callable[[int], np.ndarray]) -> list[str]:
+        """Return the findings about further bars. `means` gives one's (p, levels) means of x."""
+        design = self.sample.design
+        contrasts = [
+            of_levels(self._point, number, part, means(number))
+            for number, part in enumerate(design.parsed.further)
+            if part.random and () in part.terms and design.common
+        ]
+        return about_contrasts(design, solution, contrasts)
 
     def _finish(self, part: Part, point: Joint, noise: np.ndarray, solution: Solution) -> Solution:
         basis, sigma2, levels = solution.basis, point.sigma2, self.levels

@@ -14,6 +14,7 @@ from mtl_stream.mixed.basis import CollinearError
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.noise import LEAST_TRUST, fit_noise, log_density
 from mtl_stream.model.record import Sample
+from mtl_stream.streaming.codes import Tails
 from mtl_stream.streaming.rows import Bounds, Fences
 from mtl_stream.summaries.census import Census, some
 from mtl_stream.summaries.moments import Moments
@@ -43,7 +44,7 @@ class Inspection:
         self.moments = repaired
         self.evidence = gather() if repaired is extremes.moments else gather_evidence(repaired)
         self._sigma2, self._law, self._squares = fit_noise(
-            self.evidence, 1.0 * extremes.ordinary, always=always
+            self.evidence, 1.0 * (extremes.ordinary | extremes.at_ends), always=always
         )
         noise = self._law.of(self._squares, self.evidence.within_dof)
         # A response that is constant, or has no row to spare, is judged by its size alone.
@@ -104,18 +105,36 @@ class Inspection:
         ]
 
 
+def _most_lost(extremes: Extremes, *, weighs: bool) -> np.ndarray:
+    """Return (M,) how many rows each unit may lose. With more that are wild, it keeps them all.
+
+    A fit that `weighs` its units can take such a unit's say instead. In any other, a wild feature
+    would decide its coefficient, so a unit may lose half, or all if its mean stands alone.
+    """
+    count, means = extremes.moments.count, extremes.moments.mean[:, extremes.columns]
+    most = np.minimum(np.maximum(_WILD_SHARE * count, _FEWEST_WILD), count / 2)
+    for wild, mean in zip(extremes.wild.T, means.T, strict=True):
+        if wild.any() and not weighs:
+            share = np.where(np.isin(mean, Tails().plus(mean).isolated()), 1.0, 0.5)
+            most = np.maximum(most, wild * share * count)
+    return most
+
+
 def drop_wild_rows(
     found: Inspection,
     sample: Sample,
     reread: Callable[[Fences], Census],
     response: np.ndarray | bool = True,
     measured: Moments | None = None,
+    *,
+    weighs: bool = True,
 ) -> list[str] | None:
     """Read the rows again without the wild ones, if that can help, and say what was left out.
 
     A row is wild if it is of a wild unit, and outside all that ordinary units can hold.
     `response` (M,) says in which units the response can be. `measured` has the moments of the
-    rows as they are read, if those that were inspected are net of further effects.
+    rows as they are read, if those that were inspected are net of further effects. `weighs` is
+    as in `_most_lost`.
     """
     extremes, wild = found.extremes, found.wild.copy()
     wild[:, -1] &= response
@@ -127,6 +146,7 @@ def drop_wild_rows(
     if not wild.any():
         return None
     features = [*(feature for feature in sample.design.features if feature.parts), None]
+    most = _most_lost(extremes, weighs=weighs)
     while wild.any():
         bounds = [
             Bounds(features[j], sample.units[wild[:, j]], lowest[j], highest[j])
@@ -134,7 +154,6 @@ def drop_wild_rows(
         ]
         cleaned = reread(tuple(bounds))
         lost = sample.count - np.append(cleaned.count, 0)[find_units(cleaned.units, sample.units)]
-        most = np.minimum(np.maximum(_WILD_SHARE * sample.count, _FEWEST_WILD), sample.count / 2)
         if (lost <= most).all():
             outcome = "Those rows were dropped. To keep them, give noise='common'."
             return found.caution(sample.units, wild & (lost > 0)[:, None], outcome)

@@ -61,14 +61,14 @@ class Levels:
 
     def __init__(self, summaries: Summaries, design: Design, threads: int) -> None:
         self.moments, self._design = summaries.moments(design), design
-        self.table, self._levels = table_of(summaries, design, threads)
+        self.table, self.labels = table_of(summaries, design, threads)
         assert summaries.cells is not None
         self._ranks, factors = [], []
         for number, (part, factor) in enumerate(
             zip(design.parsed.further, self.table.factors, strict=True)
         ):
             orders = summaries.cells.orders[factor.key - 1]
-            self._ranks.append(_ranked(part, self._levels[number], orders))
+            self._ranks.append(_ranked(part, self.labels[number], orders))
             if part.random:
                 factor = factor._replace(white=self._white(summaries, number))
             elif self._has_mean(number):
@@ -99,7 +99,7 @@ class Levels:
 
     def _reference(self, number: int, weighted: bool) -> int:
         """Return the level that the formula names, or else the first that has more than one row."""
-        part, levels = self._design.parsed.further[number], self._levels[number]
+        part, levels = self._design.parsed.further[number], self.labels[number]
         if len(part.written) == 1 and reference(part.written[0]) is not None:
             labels = labels_of(levels)
             return labels.index(reference_first(part.written[0], labels)[0])
@@ -113,12 +113,12 @@ class Levels:
 
     def _white(self, summaries: Summaries, number: int) -> np.ndarray:
         features, part = self._design.further[number], self._design.parsed.further[number]
-        if len(self._levels[number]) < 2:
+        if len(self.labels[number]) < 2:
             raise ModelError(
                 f"{key_name(part.key)} has one level only, so {part.text} has no variance to "
                 "estimate. Drop it from the formula."
             )
-        if len(self._levels[number]) >= summaries.n_rows:
+        if len(self.labels[number]) >= summaries.n_rows:
             raise ModelError(
                 f"{key_name(part.key)} has a level for each row, so {part.text} cannot be told "
                 "from the noise. Drop it from the formula."
@@ -244,7 +244,7 @@ class Levels:
             root = 0 * scale if factor.white is None else factor.white @ point.roots[number]
             found.append(
                 LevelEffects(
-                    self._levels[number][rank],
+                    self.labels[number][rank],
                     self.table.split(self.values)[number][:, rank],
                     np.sqrt(np.maximum(np.einsum("aal->al", errors), 0.0)),
                     spread,

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mtl_stream.errors import ConvergenceWarning, LimitError, ModelError
-from mtl_stream.fitting.cautions import about_contrasts, about_levels
+from mtl_stream.fitting.cautions import about_levels
+from mtl_stream.fitting.contrasts import about_contrasts, of_units
 from mtl_stream.fitting.estimate import estimate, fit_units
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
@@ -203,10 +204,16 @@ class Supplier(ABC):
         evidence, _, weighing = self._prepared
         trust = weighing.units.trust if weighing else np.ones(len(evidence.count))
         found = [*self._cautions, *about_levels(self.sample.design, self.moments(), trust)]
-        if self.sample.family == "gaussian":  # a link makes the two effects differ by itself
-            shift = Departures(self.sample.design, solution).shift
-            found += about_contrasts(weighing.trusted if weighing else evidence, solution, shift)
-        return found
+        return found + self._about_contrasts(solution)
+
+    def _about_contrasts(self, solution: Solution) -> list[str]:
+        evidence, _, weighing = self._prepared
+        return self._about_units(weighing.trusted if weighing else evidence, solution)
+
+    def _about_units(self, evidence: Evidence, solution: Solution) -> list[str]:
+        plain = self.plain_moments()
+        contrasts = of_units(evidence, solution, plain) if plain else []
+        return about_contrasts(self.sample.design, solution, contrasts)
 
     def assign(self, model: Model) -> Units:
         """Return what `model` says of these units, with nothing refitted."""

@@ -41,14 +41,16 @@ class Extremes:
         limits = np.array([fence(column, least) for column in squares.T])
         self.suspect = squares > limits  # (M, c)
         self._squares, self.constant = squares, within[:, -1] <= 1e-24 * squares[:, -1]
-        # A curve's column is large where the curve needs it, and has no effect of its own to test.
-        tested = self.suspect & [name not in moments.curves for name in self.names]
+        # A curve's column is large where the curve needs it, so it is tested only past its bound.
+        tested = self.suspect & (squares > [moments.curves.get(name, 0.0) for name in self.names])
         self.ordinary = ~tested.any(axis=1)
+        # No other unit may show where the curve goes there, so these must have a say in it.
+        self.at_ends = (self.suspect & ~tested).any(axis=1) & ~tested[:, :-1].any(axis=1)
         self.wild = np.zeros_like(self.suspect)  # (M, c) of the features alone
         if tested[:, :-1].any() and self.ordinary.sum() > 2:
             self._coefficients = self._regress()
             for j in np.flatnonzero(tested[:, :-1].any(axis=0)).tolist():
-                units = np.flatnonzero(self.suspect[:, j])
+                units = np.flatnonzero(tested[:, j])
                 usual = np.median(squares[:, j]) / squares[units, j]
                 self.wild[units, j] = self._contradict(units, j, usual)
             # A record that is missing as a whole has the same wild value in several columns.

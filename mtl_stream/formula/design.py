@@ -9,7 +9,7 @@ from mtl_stream.columns.spelling import respelt
 from mtl_stream.errors import DataError, FormulaError, suggest
 from mtl_stream.formula.absorbing import absorbed
 from mtl_stream.formula.algebra import Term
-from mtl_stream.formula.bases import Constants, is_curve
+from mtl_stream.formula.bases import Constants, call_of, is_curve
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors, Feature, Levels, expand
 from mtl_stream.formula.ranking import reference_first
@@ -104,9 +104,17 @@ class Design:
         )
 
     @property
-    def curves(self) -> frozenset[str]:
-        """The columns that hold a spline, or a polynomial's higher degrees."""
-        return frozenset(f.name for f in self.features if any(map(is_curve, f.term)))
+    def curves(self) -> dict[str, float]:
+        """The columns of splines and of polynomials' higher degrees, with their largest squares.
+
+        A spline passes 1 only beyond its ends. A polynomial, or a product, has no such bound.
+        """
+        numeric = {f.name: [n for n in f.term if n not in self.levels] for f in self.features}
+        return {
+            name: 1.0 if len(nodes) == 1 and call_of(nodes[0]).calls("ns", "bs") else np.inf
+            for name, nodes in numeric.items()
+            if any(map(is_curve, nodes))
+        }
 
     @property
     def correlated(self) -> np.ndarray:

@@ -16,7 +16,7 @@ from mtl_stream.mixed.minimise import factor_metric
 from mtl_stream.mixed.reml import Known, MixedFit, Point, descend
 
 ALIASED = 1e-8  # the share of a column that absorbed effects leave, if they span it
-_MOST_LEVERAGE = 0.9
+_MOST_LEVERAGE = 0.9  # errors are divided by 1 less the leverage, which must stay positive
 # The least deviation of a random factor, over sigma. At zero, v would not show the gradient.
 _FLOOR = 1e-5
 _OFF_THE_SADDLE = 0.1  # standard errors of a variance of zero

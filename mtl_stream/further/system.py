@@ -18,7 +18,7 @@ from mtl_stream.further import kernels
 from mtl_stream.further.blocks import Blocks
 from mtl_stream.further.table import Table
 
-_MOST_STEPS = 2000
+_MOST_STEPS = 2000  # of conjugate gradients, past which the fit says that it did not converge
 _RELATIVE, _ROUNDING = 1e-6, 1e-15  # of what the effects leave of a column, and of the column
 _NONE2, _NONE3 = np.empty((0, 0)), np.empty((0, 0, 0))
 
@@ -126,7 +126,8 @@ class System:
         sums = np.zeros((len(vectors), *self.gain.shape[1:]))
         return self._sweep(_NONE2, _NONE2, vectors, sums) + self._added * vectors, sums
 
-    def _precondition(self, vectors: np.ndarray) -> np.ndarray:
+    def precondition(self, vectors: np.ndarray) -> np.ndarray:
+        """Return S^-1 times `vectors` (r, L), as far as the blocks tell it."""
         along = vectors @ self._means.T @ (self._whole - self._part) @ self._means
         return self._blocks.times(self._inverse, vectors) + along
 
@@ -149,7 +150,7 @@ class System:
         sums[:] = 0.0
         direction, last = np.zeros_like(right), np.full(len(right), np.inf)
         for step in range(_MOST_STEPS):
-            aim = self._precondition(residual)
+            aim = self.precondition(residual)
             energy = np.einsum("rl,rl->r", aim, residual)
             left = np.abs(squares - np.einsum("rl,rl->r", effects, right + residual))
             enough = np.minimum(self._precision * left[-1] / n_rows, _RELATIVE * left)

@@ -131,6 +131,16 @@ class Table:
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(work, range(threads)))
 
+    def level_means(self, number: int, columns: slice) -> np.ndarray:
+        """Return (n, levels) a factor's weighted means of some of the columns z, x and y."""
+        factor, loadings = self.factors[number], self.loadings[columns]
+        sums = np.zeros((1 + len(loadings), len(factor.free)))
+        for keys, values in self.pieces:
+            root = values[0] * (self.place[keys[0]] >= 0)
+            for total, column in zip(sums, [root, *loadings @ values], strict=True):
+                total += np.bincount(keys[factor.key], root * column, len(total))
+        return sums[1:] / np.maximum(sums[0], 1e-300)
+
     def net(self, moments: Moments, effects: np.ndarray) -> Moments:
         """Return `moments` less W times `effects` (r, L), in the last r of the columns z, x, y."""
         # An intercept is stored only if it changes.

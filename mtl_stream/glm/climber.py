@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtl_stream.glm import sampled
 from mtl_stream.glm.condensing import drift, moves
 from mtl_stream.glm.estimates import Centre, Estimates
 from mtl_stream.glm.integral import NOMINAL, Integral, Pairs, Problem
@@ -13,12 +14,11 @@ from mtl_stream.glm.objective import Frame, Objective, Point
 from mtl_stream.glm.passes import Passes
 from mtl_stream.mixture.search import CLOSE
 
-MAX_PASSES = 40
+MAX_PASSES = 40  # twice what separation, the slowest case, takes
 # In standard errors. A unit that is torn between subgroups, or rows between bins, can keep the
 # stand-ins from settling. The second bound then does, once passes no longer shrink their error.
 _SETTLED, _STALLED = 0.02, 0.2
 _SHRINKING = 0.8  # the slowest real progress, along a separated term, leaves 0.6 of it a pass
-_SAMPLE, _OF_EACH = 3000, 1000  # units in all, and at the least of each subgroup
 
 
 class Optimum(NamedTuple):
@@ -58,7 +58,7 @@ class Climber:
         """
         (whole, inliers), converged = of or (objective.problem, None), True
         n_units = len(whole.panel.count)
-        close = n_units * len(objective.best.x) / _SAMPLE if rough else tolerance(n_units)
+        close = n_units * len(objective.best.x) / sampled.SAMPLE if rough else tolerance(n_units)
 
         def climb() -> Integral:
             nonlocal objective, whole, converged
@@ -66,7 +66,7 @@ class Climber:
                 whole = replace(whole, panel=self.panel)
                 problem = whole if inliers is None else whole.take(inliers)
                 objective = Objective(problem, objective.frame, objective.best.estimates)
-            converged, best = objective.climb(close), objective.best
+            converged, best = sampled.climb(objective, close), objective.best
             return best.integral if inliers is None else Integral(whole, best.estimates)
 
         integral, unconverged = self.follow(climb)
@@ -79,7 +79,7 @@ class Climber:
     def warm(self, frame: Frame, start: Estimates) -> Estimates:
         """Return a better start for one subgroup, from a sample of the units."""
         labels = np.zeros(len(self.panel.count), int)
-        problem = self.problem(Pairs.given(np.ones((1, len(labels))))).take(sample(labels))
+        problem = self.problem(Pairs.given(np.ones((1, len(labels))))).take(sampled.sample(labels))
         (objective := Objective(problem, frame, start)).climb(CLOSE)
         # A rare column may be separated in the sample alone.
         return (
@@ -124,17 +124,3 @@ class Climber:
                 self.panel = new
                 return
             to = old.centre.halfway(to)
-
-
-def are_many(n_units: int) -> bool:
-    """Tell whether a sample of the units is worth drawing."""
-    return n_units >= 2 * _SAMPLE
-
-
-def sample(labels: np.ndarray) -> np.ndarray:
-    """Mark (M,) enough of the units, with these `labels`, to show what their kind is like."""
-    sizes = np.bincount(labels)
-    chance = np.maximum(_SAMPLE / len(labels), _OF_EACH / np.maximum(sizes, 1))
-    if not are_many(len(labels)):
-        return np.ones(len(labels), bool)
-    return np.random.default_rng(0).random(len(labels)) < chance[labels]

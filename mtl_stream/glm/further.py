@@ -4,22 +4,24 @@ The units' likelihood is exact, given the effects. The effects and their varianc
 working response there, which is Laplace's approximation over the levels. The two take turns.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from mtl_stream.columns.blocks import Block
 from mtl_stream.columns.matching import UnitFinder
-from mtl_stream.families import DISPERSED, FAMILIES
 from mtl_stream.fitting.further import FurtherSupplier
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.glm.estimates import Centre
+from mtl_stream.glm.estimates import Centre, change_of
 from mtl_stream.glm.passes import RowModel
-from mtl_stream.glm.supplier import GlmSupplier
+from mtl_stream.glm.supplier import GlmSupplier, dispersions
 from mtl_stream.glm.working import Link, working_summaries
-from mtl_stream.mixed.basis import Basis, square_root
+from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixed.sandwich import Errors
@@ -29,8 +31,7 @@ from mtl_stream.model.solution import Solution
 from mtl_stream.streaming.rows import Rows
 
 _SETTLED = 0.01  # the effects' root mean square move in a turn, in their standard errors
-_MOST_TURNS = 25
-_HAS_PHI = np.isin(np.arange(len(FAMILIES)), DISPERSED)
+_MOST_TURNS = 25  # several times what a fit takes
 _LONGEST = 2.0  # a step in eta, within which the working response is a fair guide
 
 
@@ -40,6 +41,7 @@ class _Linear(NamedTuple):
     joint: Solution
     given: Solution  # with the effects taken as known
     price: float  # what integrating them out adds to the deviance
+    supplier: FurtherSupplier
 
 
 def _link(
@@ -48,27 +50,33 @@ def _link(
     return model.block(rows, finder).at(centre)
 
 
-def _change(source: Basis, target: Basis) -> Basis:
-    """Return the basis whose "user's terms" for `source`'s working ones are `target`'s."""
-    return Basis(0 * target.centre, np.linalg.solve(target.jacobian, source.jacobian), target.q, -1)
+def _sum_levels(
+    model: RowModel, number: int, levels: pd.Index, blocks: Iterator[Block]
+) -> np.ndarray:
+    """Return (1 + p, levels) a further part's sums of 1 and x, without the link's weights."""
+    assert model.design is not None
+    design, finder = model.design, UnitFinder(levels)
+    key = model.request.keys.index(design.parsed.further[number].key)
+    sums = np.zeros((1 + len(design.common), len(levels)))
+    for rows in model.reader().usable(blocks):
+        places, x = finder(rows.keys[key]), design.matrix(rows.factors)[len(design.heterogeneous) :]
+        sums += [np.bincount(places, column, len(levels)) for column in (None, *x)]
+    return sums
 
 
 class FurtherGlmSupplier(GlmSupplier):
     _effects: tuple[LevelEffects, ...] = ()
     _unsettled = ""
 
-    def _dispersion(self) -> np.ndarray:
-        return np.array([self.sample.dispersion.get(name, 1.0) for name in FAMILIES])
-
     def _linear(self, link: Link | None, members: Members, psi: Any) -> _Linear:
         """Fit the linear model of the working response."""
-        passes, phi = self._passes, np.where(_HAS_PHI, self._dispersion(), 1.0)
+        passes, phi = self._passes, dispersions(self.sample)[0]
         with self.stages.measure("stream"):
             working = working_summaries(passes.rows, passes.model, link, phi)
         linear = FurtherSupplier(working, self.sample.design, self.stages, None, passes.threads)
         linear.prepare_estimable(FitOptions(sigma2=1.0, psi=psi))
         self.drop(linear.sample.design.aliases)
-        return _Linear(*linear.both_ways(members), linear.price)
+        return _Linear(*linear.both_ways(members), linear.price, linear)
 
     def _at(self, solution: Solution) -> _Linear:
         basis, beta, belief = (
@@ -129,11 +137,19 @@ class FurtherGlmSupplier(GlmSupplier):
         self._take(effects)
         return super().prepare(replace(self._options, noise="common"))
 
+    def _level_means(self, linear: FurtherSupplier, number: int) -> np.ndarray:
+        sums = self._passes.run(_sum_levels, sum, number, linear.levels.labels[number])
+        return sums[1:] / sums[0]
+
+    def _about_contrasts(self, solution: Solution) -> list[str]:
+        return super()._about_contrasts(solution) + self._about_bars
+
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         solution, unconverged = super().settle(grouping, purpose)
-        joint, given, price = self._at(solution)
+        joint, given, price, linear = self._at(solution)
+        self._about_bars = linear.about_bars(joint, partial(self._level_means, linear))
         # What the effects and the clusters change in the linear model, they change here.
-        change, ours = _change(joint.basis, solution.basis), solution.population
+        change, ours = change_of(joint.basis, solution.basis), solution.population
         kinds: dict[str, Any] = {}
         for name in ("errors", "model", "clustered"):
             exact, wide, narrow = (
@@ -143,7 +159,7 @@ class FurtherGlmSupplier(GlmSupplier):
                 exact.covariance + change.covariance(wide.covariance - narrow.covariance)
             )
             kinds[name] = Errors(root @ root.T, np.fmin(exact.df, wide.df))
-        excess = self._dispersion()[~_HAS_PHI].max()
+        excess = 1 / dispersions(self.sample)[1].min()
         assert joint.units.carried is not None
         # Laplace's term for random effects has no counterpart where some are absorbed.
         random = [part.random for part in self.sample.design.parsed.further]

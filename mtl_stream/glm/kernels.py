@@ -20,8 +20,8 @@ _ATANH = tuple((2 / power, 2 / (power - 2)) for power in range(23, 0, -4))
 _LARGEST = 300.0  # of an exponent, so that the square of the result is still finite
 # A row's least curvature, for a weight of 1. Its working response divides by it.
 LEAST_CURVE = 1e-12
-_BLOCK = 512
-N_BINS = 3
+_BLOCK = 512  # rows whose table stays in the first cache
+N_BINS = 3  # of a logistic eta: under -1, over 1, and between
 
 
 @kernel

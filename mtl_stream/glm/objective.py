@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from mtl_stream.families import DISPERSED, FAMILIES, GAUSSIAN
+from mtl_stream.families import DISPERSED, GAUSSIAN
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Integral, Problem
-from mtl_stream.mixed.basis import Basis, square_root
+from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import minimise
@@ -28,8 +28,9 @@ _WIDEST = 10.0
 _STEP = 1e-4  # in log phi, for the derivative of the terms that have no theta
 _LEAST_LOG_PHI = -20.0  # below this a negative binomial is a Poisson, but for rounding
 _LEAST_KNOWN = 0.02  # the share of a parameter's information that unknown labels may leave
-_MOST_STEPS = 300
-_FIRST_SPREAD = 0.3  # of eta, added to a start: from Psi = 0 no gradient leads away
+MOST_STEPS = 300  # past which the fit says that it did not converge
+_NODE_ERROR = 0.01  # a bound on the quadrature's error in one unit's deviance
+_FAR = 0.05  # a gain in each unit's deviance, after which the curvature is another
 # A term is separated if its effect across its range has this standard error on the link's scale,
 # apart from collinearity. Half an expected event would hold it under 2.
 _RUNAWAY = 10.0
@@ -77,6 +78,10 @@ class Objective:
         ]
         self.ends = np.cumsum([len(part) for part in parts])
         self.bounded = np.arange(self.ends[-1]) < self.ends[3]
+        # As in `minimise`. The nodes move with the estimates, and the gradient leaves out how their
+        # error changes.
+        n_units = len(problem.panel.count)
+        self.slack, self.far = _NODE_ERROR * np.sqrt(n_units), _FAR * n_units
         self.best = self._at(np.concatenate(parts), None)  # so far
 
     def __call__(self, x: np.ndarray) -> "Point":
@@ -108,7 +113,7 @@ class Objective:
         with np.errstate(all="ignore"):  # a step too far gives NaN, and the search shortens it
             return Point(self, x, Integral(self.problem, estimates, modes))
 
-    def climb(self, tolerance: float, steps: int = _MOST_STEPS) -> bool:
+    def climb(self, tolerance: float, steps: int = MOST_STEPS) -> bool:
         """Descend until a step promises less than `tolerance`, and tell whether that came to be."""
 
         def evaluate(x: np.ndarray) -> Point:
@@ -116,11 +121,13 @@ class Objective:
                 self.best = point
             return point
 
-        n_units = len(self.problem.panel.count)
-        # The nodes move with the estimates, and the gradient leaves out how their error changes.
-        slack, far = 0.01 * np.sqrt(n_units), n_units / 20
         found = minimise(
-            evaluate, self.best.x, tolerance=tolerance, far=far, max_iterations=steps, slack=slack
+            evaluate,
+            self.best.x,
+            tolerance=tolerance,
+            far=self.far,
+            max_iterations=steps,
+            slack=self.slack,
         )
         self.best = found.point
         return found.converged
@@ -151,7 +158,8 @@ class Point:
         ]
 
     @cached_property
-    def _sizes(self) -> np.ndarray:
+    def sizes(self) -> np.ndarray:
+        """(S,) the expected number of units in each component."""
         component = self.objective.problem.pairs.component
         return np.bincount(component, self.integral.share, self.objective.shape[0])
 
@@ -179,7 +187,7 @@ class Point:
             by_column @ objective.frame.basis.jacobian[:-1, q:-1],
             integral.share @ by_root,
             by_phi,
-            self._sizes - len(panel.count) * self.estimates.share if pairs.chance is None else [],
+            self.sizes - len(panel.count) * self.estimates.share if pairs.chance is None else [],
         ]
         return self._pull - 2 * np.concatenate(parts)
 
@@ -220,7 +228,7 @@ class Point:
         matrix[root, root] += 2 * n_units * precision[np.ix_(a, a)] * reliability[np.ix_(b, b)]
         rest = [self._phi_information(code) for code in objective.dispersed]
         if pairs.chance is None:
-            rest += [*(self._sizes + n_units * self.estimates.share + 0.1) / 2]
+            rest += [*(self.sizes + n_units * self.estimates.share + 0.1) / 2]
         matrix[ends[2] :, ends[2] :] += np.diag(rest)
         return matrix
 
@@ -293,25 +301,3 @@ def directions(information: np.ndarray) -> np.ndarray:
     """Return the upper triangular steps (D, D) that are each one standard error long."""
     rounding = np.diag(1e-13 * np.diag(information))
     return np.triu(np.linalg.inv(np.linalg.cholesky(information + rounding)).T)
-
-
-def first_phi(plain: Moments, family: np.ndarray) -> np.ndarray:
-    """Return, by family code, a dispersion that puts all variance within units down to it."""
-    phi, y = np.ones(len(FAMILIES)), plain.mean[:, -1]
-    for code in DISPERSED:
-        if (own := family == code).any():
-            squares, spare = plain.cross[own, -1].sum(), plain.count[own] - 1
-            if code == GAUSSIAN:
-                phi[code] = squares / spare.sum() if squares > 0 else y[own].var() or 1.0
-            else:
-                phi[code] = np.clip(squares / (spare @ y[own] ** 2 + 1), 0.1, 1.0)
-    return phi
-
-
-def widened(estimates: Estimates, frame: Frame) -> Estimates:
-    """Widen Psi a little in every direction, unless it is known."""
-    if frame.root is not None:
-        return replace(estimates, root=frame.root)
-    at = estimates.working(frame.basis)
-    factor = square_root(at.factor @ at.factor.T + _FIRST_SPREAD**2 * np.eye(len(at.factor)))
-    return Estimates.of(replace(at, factor=factor), frame.basis, estimates.phi)

@@ -18,9 +18,9 @@ _SPREADS = (0.001, 0.02, 0.08, 0.3, 0.8, 2.0, 4.0, 10.0, 28.0)
 # So wide a posterior has a cliff on one side and a long tail on the other. Past this count the
 # nodes are evenly spaced, out to this many deviations.
 _MOST_HERMITE, _REACH = 31, 11.0
-MOST_NODES = 600
+MOST_NODES = 600  # in all, which bounds the time that one unit takes
 _AT_MODE = 1e-4  # the squared length, in deviations, of a Newton step that needs no check
-_MOST_STEPS = 200
+_MOST_STEPS = 200  # of Newton's method, with those that halve a step
 
 
 @cache

@@ -11,12 +11,14 @@ from dataclasses import replace
 import numpy as np
 
 from mtl_stream.fusion.candidates import Limits
-from mtl_stream.glm.climber import are_many, tolerance
+from mtl_stream.glm.climber import tolerance
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Pairs
-from mtl_stream.glm.objective import Objective, Point, widened
+from mtl_stream.glm.objective import Objective, Point
+from mtl_stream.glm.sampled import are_many, climb
+from mtl_stream.glm.starts import start_given
 from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.reml import Known, fit_mixed
+from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture import moves
 from mtl_stream.mixture.likelihood import Likelihood, Mixture, maximise, posterior
 from mtl_stream.mixture.search import CLOSE, STEPS, price
@@ -109,13 +111,11 @@ class Scorer:
 
     def _lifted(self, proposal: Mixture) -> Estimates:
         """Return the whole mixture that has the members of one in a view."""
-        forms, basis, one = self._evidence.forms, self._evidence.basis, self._pooled.best.estimates
-        members = posterior(forms, proposal).membership
-        fitted = fit_mixed(forms, members, self._known, tolerance=CLOSE)
-        whole = Mixture(
-            fitted.gls.alpha, fitted.gls.beta, proposal.share, fitted.factor, fitted.sigma2
+        one, members = (
+            self._pooled.best.estimates,
+            posterior(self._evidence.forms, proposal).membership,
         )
-        start = widened(Estimates.of(whole, basis, one.phi), self._frame)
+        start = start_given(self._evidence, self._known, members, self._frame, one.phi)
         assert self._frame.tied is not None
         start.alpha[:, self._tied] -= (start.alpha - one.alpha) @ self._frame.tied.T
         return start
@@ -130,7 +130,7 @@ class Scorer:
         behind = self._score(objective.best) - min(self.criterion.values(), default=np.inf)
         n_units, size = self._evidence.forms.n_units, objective.shape[0]
         close = tolerance(n_units) if are_many(n_units) and not self.criterion else CLOSE
-        objective.climb(max(close, _HOPELESS * behind), STEPS)
+        climb(objective, max(close, _HOPELESS * behind), STEPS)
         labels = objective.best.integral.membership().argmax(axis=0)
         least = np.bincount(labels, minlength=size).min()
         if (

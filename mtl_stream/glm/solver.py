@@ -12,28 +12,29 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from mtl_stream.families import GAUSSIAN
-from mtl_stream.fitting.estimate import Fitted, estimate
+from mtl_stream.fitting.estimate import Fitted, estimate, with_features
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import arrange, check_grouping, naming_confounded
 from mtl_stream.fusion.candidates import Candidates
-from mtl_stream.glm.climber import Climber, Optimum, are_many
+from mtl_stream.glm.climber import Climber, Optimum
 from mtl_stream.glm.estimates import Estimates
 from mtl_stream.glm.integral import Integral, Pairs
-from mtl_stream.glm.objective import Frame, Objective, Point, first_phi, widened
+from mtl_stream.glm.objective import Frame, Objective, Point
 from mtl_stream.glm.panel import Panel
 from mtl_stream.glm.passes import First, Passes
 from mtl_stream.glm.placing import components_of, first_centre, posterior_effects
+from mtl_stream.glm.sampled import are_many
 from mtl_stream.glm.scoring import Scorer
+from mtl_stream.glm.starts import first_estimates, first_phi, start_given
 from mtl_stream.glm.uncertainty import pearson, with_errors
 from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import solve_gls
-from mtl_stream.mixed.reml import Known, MixedFit, first_guess, fit_mixed
+from mtl_stream.mixed.reml import Known, MixedFit, first_guess
 from mtl_stream.mixed.sandwich import Sandwich
 from mtl_stream.mixture.likelihood import Mixture, Posterior
-from mtl_stream.mixture.search import CLOSE
 from mtl_stream.model.solution import Solution
 
 # An outlier's prior variance, in those of a usual unit's estimate. One with a single outcome would
@@ -44,6 +45,7 @@ _SINGULAR = 1e-6  # the share of a unit's variance that Psi gives in a direction
 
 class Settled(NamedTuple):
     solution: Solution
+    evidence: Evidence  # of the working response there
     dispersion: np.ndarray  # by family code
     separated: list[str]  # terms
     unconverged: str
@@ -73,7 +75,7 @@ class Solver:
         self._frame = frame = replace(frame, shifts=passes.model.shifts)
 
         factor = first_guess(rough.forms, replace(known, sigma2=None))[0]
-        start = _first_estimates(rough, frame, factor)
+        start = first_estimates(rough, frame, factor)
         self._climber = climber = Climber(
             passes, first_centre(moments, rough.forms, basis, start.working(basis), phi)
         )
@@ -150,15 +152,11 @@ class Solver:
 
     def _start(self, members: Members, phi: np.ndarray) -> Estimates:
         """Return where to climb from, for the subgroups of `members`."""
-        forms, basis = self.evidence.forms, self.evidence.basis
         if members.membership.shape[0] == 1:
             return self._nominal.objective.best.estimates
         if members.is_plain and members.mixture is not None:
-            return Estimates.of(members.mixture, basis, phi)
-        fitted = fit_mixed(forms, members.membership, self.known, tolerance=CLOSE)
-        share = members.membership.sum(axis=1) / forms.n_units
-        mixture = Mixture(fitted.gls.alpha, fitted.gls.beta, share, fitted.factor, fitted.sigma2)
-        return widened(Estimates.of(mixture, basis, phi), self._frame)
+            return Estimates.of(members.mixture, self.evidence.basis, phi)
+        return start_given(self.evidence, self.known, members.membership, self._frame, phi)
 
     def _given(self, members: Members, phi: np.ndarray) -> Optimum:
         """Fit the subgroups, given each unit's membership. Outliers have no say."""
@@ -195,6 +193,7 @@ class Solver:
         named = np.append(loose[: basis.q] & (n_alpha == basis.q), loose[n_alpha:])
         return Settled(
             replace(solution, loglik=loglik + self._constant),
+            evidence,
             point.estimates.phi * self._excess,
             terms[named].tolist(),
             unconverged or last,
@@ -255,17 +254,8 @@ class Solver:
             )
         borrowed = np.where(free[:, None, None], units.borrowed, effects.borrowed)
         units = replace(units, theta=theta, borrowed=borrowed)
-        if members.features is not None and not members.regression:
-            units = solution.informed(units, members.features)
-        return replace(solution, units=units)
+        return with_features(replace(solution, units=units), members)
 
 
 def _is_whole(grouping: Grouping) -> TypeGuard[Mixture]:
     return isinstance(grouping, Mixture) and not grouping.view.size
-
-
-def _first_estimates(rough: Evidence, frame: Frame, factor: np.ndarray) -> Estimates:
-    """Return one subgroup's least-squares estimates, from the first pass's working response."""
-    gls = solve_gls(rough.forms.weigh(factor), np.ones((1, rough.forms.n_units)))
-    mixture = Mixture(gls.alpha, gls.beta, np.ones(1), factor, gls.rss / rough.forms.n_rows)
-    return widened(Estimates.of(mixture, rough.basis, frame.phi), frame)

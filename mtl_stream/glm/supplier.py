@@ -184,7 +184,9 @@ class GlmSupplier(Supplier):
             response = found.wild[:, -1] & (BINOMIAL not in passes.model.family)
             if response.any():  # a large count is real if it fits on the link's scale
                 response &= Inspection.of(self.moments(), _LEAST_WILD).noisy
-            self._cautions = drop_wild_rows(found, self.sample, self.reread, response) or []
+            self._cautions = (
+                drop_wild_rows(found, self.sample, self.reread, response, weighs=False) or []
+            )
 
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
         with self.stages.measure("fusion"):
@@ -195,7 +197,7 @@ class GlmSupplier(Supplier):
             settled, codes = self._solver.settle(grouping, purpose), self._passes.model.family
         by_name = {_NAMES[code]: float(settled.dispersion[code]) for code in np.unique(codes)}
         self.sample = replace(self.sample, dispersion=by_name, n_passes=self._passes.rows.count)
-        self._separated = settled.separated
+        self._settled = settled
         solution = covering(settled.solution, self._scaled) if self._scaled else settled.solution
         return solution, settled.unconverged
 
@@ -206,14 +208,17 @@ class GlmSupplier(Supplier):
                 "The weights look like survey weights, and n_subgroups=1 takes them for trials, as "
                 "glmer does. The intervals allow for the bias. max_subgroups=1 scales them instead."
             )
-        if self._separated:
+        if self._settled.separated:
             found.append(
                 "Some outcomes are predicted perfectly (separation), so the coefficient of "
-                f"{', '.join(self._separated)} has no finite estimate. Only its sign means "
+                f"{', '.join(self._settled.separated)} has no finite estimate. Only its sign means "
                 "anything; the other terms stand. Drop the term, or join a category that has one "
                 "outcome only to another."
             )
         return found
+
+    def _about_contrasts(self, solution: Solution) -> list[str]:
+        return self._about_units(self._settled.evidence, solution)
 
     def _new_levels(self, design: Design, solution: Solution) -> list[str]:
         """Return the further factors of which these rows have a level that the solution lacks."""
@@ -227,14 +232,14 @@ class GlmSupplier(Supplier):
     def assign(self, model: Model) -> Units:
         refuse_new_levels(self._new_levels(model.design, model.solution))
         self.use_effects(model.solution.further)
-        phi, power = _dispersions(model)
+        phi, power = dispersions(model)
         units, unconverged = place_units(self._passes, self.moments(), model.solution, phi, power)
         warn_unconverged(unconverged)
         return units
 
     def judge(self, fitted: Sample, solution: Solution) -> HeldOut:
         """Return how these rows are predicted by the `solution` for others."""
-        phi, places = _dispersions(fitted)[0], find_units(fitted.units, self.sample.units)
+        phi, places = dispersions(fitted)[0], find_units(fitted.units, self.sample.units)
         self.use_effects(solution.further)
         self._climber = self._climber or hold_others(self._passes, self.moments(), solution, phi)
         predictor = (
@@ -271,7 +276,7 @@ class _Drawn(GlmSupplier):
         return []
 
 
-def _dispersions(fitted: Sample) -> tuple[np.ndarray, np.ndarray]:
+def dispersions(fitted: Sample) -> tuple[np.ndarray, np.ndarray]:
     """Return, by family code, phi and the power of the likelihood that the search took."""
     dispersion = np.array([fitted.dispersion.get(name, 1.0) for name in FAMILIES])
     own = np.isin(np.arange(len(FAMILIES)), DISPERSED)

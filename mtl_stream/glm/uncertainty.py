@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mtl_stream.families import BINOMIAL, FAMILIES, POISSON
-from mtl_stream.glm.climber import sample
+from mtl_stream.glm.estimates import change_of
 from mtl_stream.glm.integral import Integral
 from mtl_stream.glm.objective import Objective, Point, directions
+from mtl_stream.glm.sampled import sample
 from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.effects import unit_effects
 from mtl_stream.mixed.evidence import Evidence
@@ -77,9 +78,7 @@ def _missed(point: Point, labels: np.ndarray, basis: Basis) -> tuple[np.ndarray,
     curvature = _curvature(Objective(problem, frame, point.estimates).best)
     values, vectors = np.linalg.eigh(curvature)
     inverse = (vectors / np.maximum(np.abs(values), _LEAST_CURVATURE)) @ vectors.T
-    change = Basis(
-        0 * basis.centre, np.linalg.solve(basis.jacobian, frame.basis.jacobian), basis.q, -1
-    )
+    change = change_of(frame.basis, basis)
     steps = change.errors(directions(point.information()[:size, :size]))
     lacks = (np.eye(size), curvature[:size, :size])
     model, sandwich = (steps @ (inverse[:size, :size] - each) @ steps.T for each in lacks)

@@ -15,9 +15,10 @@ from mtl_stream.families import GAUSSIAN
 from mtl_stream.fitting.heterogeneity import MOST_UNITS, Judged, tabulate
 from mtl_stream.formula.design import Design
 from mtl_stream.glm.integral import NOMINAL, Pairs, Problem
-from mtl_stream.glm.objective import Frame, Objective, Point, widened
+from mtl_stream.glm.objective import Frame, Objective, Point
 from mtl_stream.glm.panel import Block, Panel
 from mtl_stream.glm.passes import Passes, RowModel
+from mtl_stream.glm.starts import widened
 from mtl_stream.glm.uncertainty import pearson
 from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.varying import Verdict, resplit

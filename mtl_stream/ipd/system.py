@@ -17,8 +17,8 @@ from mtl_stream.mixed.basis import Basis, whitening
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.summaries.moments import Moments
 
-_BATCH_ROWS = 1 << 15
-_LONG_RUN = 1000
+_BATCH_ROWS = 1 << 15  # a few columns of these stay in a core's cache
+_LONG_RUN = 1000  # rows, from which a call to BLAS for each unit pays
 
 # A column whose squared norm falls to this share is, in this unit, a sum of those before it.
 _DEPENDENT = 1e-20

@@ -15,7 +15,7 @@ from dask.delayed import Delayed, delayed
 from mtl_stream import __version__
 from mtl_stream.columns.blocks import Block, Roles, length, slices
 from mtl_stream.errors import FormulaError, MtlError, StoreError
-from mtl_stream.formula.absorbing import unabsorbed
+from mtl_stream.formula.absorbing import ManyLevelsError, unabsorbed
 from mtl_stream.formula.bases import Constants
 from mtl_stream.formula.categories import content, is_category
 from mtl_stream.formula.syntax import column
@@ -32,7 +32,7 @@ from mtl_stream.streaming.rows import Request
 from mtl_stream.streaming.steps import Keeper, Step, grouped
 from mtl_stream.streaming.tasks import Graph, Watch
 from mtl_stream.streaming.tasks import Progress as Progress
-from mtl_stream.streaming.whole_columns import settle_calls
+from mtl_stream.streaming.whole_columns import settled
 
 Result = TypeVar("Result")
 
@@ -54,6 +54,7 @@ class Reading(Opening):
     scheduler: Any = None
     threads: int | None = None
     progress: Progress | None = None
+    trusting: bool = False  # no value is wild; a fit's options decide this
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,6 +145,8 @@ class Pass:
             if keeper:
                 keeper.data_changed()
             raise
+        if isinstance(result, ManyLevelsError):
+            raise result
         if keeper:
             keeper.succeeded()
         return result
@@ -243,8 +246,10 @@ def _keeper(
     refuse_overlap(folder, (table for table, state in pairs if table.path not in state))
     snapshot.require_lasting(kind)
     options = sorted((reading.read_options or {}).items()), reading.absent_chunks
-    # The data decide what is absorbed, so that is no part of the model's name.
-    model = hashed(__version__, replace(request, formula=unabsorbed(request.formula)), options)
+    # The data decide what is absorbed, and the constants, so those are no part of the model's name.
+    named = replace(request, formula=unabsorbed(request.formula), constants={})
+    trusting = reading.trusting and bool(parse_formula(request.formula).unsettled)
+    model = hashed(__version__, named, options, trusting)
     keeper = (
         Cache(folder, source, roles, model, snapshot)
         if kind == "cache"
@@ -299,6 +304,6 @@ def open_model(
     with open_pass(source, request.roles(), reading, request if summarised else None) as rows:
         if calls:
             first = Pass(source, rows.roles, rows.plan, rows.progress, rows.snapshot)
-            request = replace(request, constants=settle_calls(first.run, request, calls))
+            request = settled(first.run, request, trusting=reading.trusting)
             rows.count = first.count
         yield rows, request

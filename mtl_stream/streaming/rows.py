@@ -51,6 +51,8 @@ class Bounds(NamedTuple):
 
 
 Fences: TypeAlias = tuple[Bounds, ...]
+# Expressions, each with a value that makes a row wild in any unit.
+Codes: TypeAlias = tuple[tuple[Node, float], ...]
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Request:
     weights: str | None = None
     where: str | None = None
     fences: Fences = ()
+    codes: Codes = ()
     constants: Constants = field(default_factory=dict)
     clustered: tuple[str, ...] = ()
     time: str | None = None
@@ -147,7 +150,7 @@ class RowReader:
         return Rows(block, factors, ids, y, weights, offset, keys)
 
     def filtered(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """Yield the rows that pass the filter."""
+        """Yield the rows that pass the filter, and hold none of the request's codes."""
         for block in blocks:
             for column in block.values():
                 self.bytes_read += (column.codes if isinstance(column, Coded) else column).nbytes
@@ -155,6 +158,11 @@ class RowReader:
                 whole, (block, undecided) = block, select(self._where, block)
                 if len(undecided):
                     self._count(whole, undecided, self._where.columns())
+            for node, value in self.request.codes:
+                if length(block) and (wild := evaluate_numbers(node, block) == value).any():
+                    self._count(block, np.flatnonzero(wild), [])
+                    self._counts[node.name, WILD] += int(np.count_nonzero(wild))
+                    block = take(block, ~wild)
             if length(block):
                 yield block
 
@@ -185,8 +193,10 @@ class RowReader:
                 ]
                 self._counts[(feature or self.formula.response).name, WILD] += len(places)
                 wild[places] = True
-        self._n_dropped += int(np.count_nonzero(wild))
-        return self.evaluate(take(rows.block, ~wild)) if wild.any() else rows
+        if not wild.any():
+            return rows
+        self._count(rows.block, np.flatnonzero(wild), [])
+        return self.evaluate(take(rows.block, ~wild))
 
     def usable(self, blocks: Iterable[Block]) -> Iterator[Rows]:
         """Yield the rows that pass the filter and can be used."""

@@ -111,25 +111,40 @@ def open_rows(
     """
     if parse_formula(formula).failures is not None:
         raise FormulaError("A response cbind(successes, failures) needs the binomial family.")
+    with open_absorbing(data, formula, reading, constants, MOST_EXPANDED) as attempt:
+        yield lambda fences: attempt(
+            lambda rows, request: _read(rows, replace(request, fences=fences), cell_bytes)
+        )
+
+
+@contextmanager
+def open_absorbing(
+    data: Any, formula: str, reading: Reading, constants: Constants | None, most: int
+) -> Iterator[Callable[[Callable[[Pass, Request], Any]], Any]]:
+    """Yield what calls a function of the pass and its request, and returns the result.
+
+    Where that meets a category of over `most` levels, it is called again with the category
+    absorbed. With a fit's `constants`, nothing more is absorbed.
+    """
     with ExitStack() as stack:
         opening = partial(open_model, data, reading=reading, summarised=True)
         rows, request = stack.enter_context(opening(formula, constants=constants))
+        request = replace(request, absorbs=most * (constants is None))
 
-        most = MOST_EXPANDED * (constants is None)
-
-        def read(fences: Fences) -> Summaries:
+        def attempt(function: Callable[[Pass, Request], Any]) -> Any:
             nonlocal rows, request
             while True:
                 before = rows.count
                 try:
-                    return _read(rows, replace(request, fences=fences, absorbs=most), cell_bytes)
+                    return function(rows, request)
                 except ManyLevelsError as error:
                     stack.close()
-                    again = opening(error.args[0], constants=request.constants)
-                    rows, request = stack.enter_context(again)
+                    request = replace(request, formula=error.args[0])
+                    again = opening(request.formula, constants=request.constants)
+                    rows = stack.enter_context(again)[0]
                     rows.count = before
 
-        yield read
+        yield attempt
 
 
 def add_parts(request: Request, cell_bytes: float, parts: list[Summaries]) -> Summaries:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from dask.delayed import Delayed, delayed
 
 from mtl_stream.columns.blocks import Block, length, slices
+from mtl_stream.formula.absorbing import ManyLevelsError
 from mtl_stream.formula.terms import parse_formula
 from mtl_stream.sources.base import Part
 from mtl_stream.streaming import records
@@ -95,6 +96,17 @@ class _Call:
         return self._call(*computed)
 
 
+def _without_restart(call: _Call, *computed: Any) -> Any:
+    """Return the need to start again as a result, since a worker would log it as a failure."""
+    for result in computed:
+        if isinstance(result, ManyLevelsError):
+            return result
+    try:
+        return call(*computed)
+    except ManyLevelsError as error:
+        return ManyLevelsError(*error.args)
+
+
 class Graph:
     """The tasks of one pass. `leaves` are those that read rows, or what was kept of them."""
 
@@ -113,6 +125,8 @@ class Graph:
 
     def _task(self, verb: str, call: _Call, *inputs: Delayed) -> Delayed:
         number = next(self._numbers)
+        if self._job.watch is None:  # on other processes
+            call = _Call(_without_restart, call)
         function = delayed(call, name=f"call-{self._token}-{number}", traverse=False)
         return function(*inputs, dask_key_name=(f"{verb}-{self._token}", number))
 

@@ -1,6 +1,7 @@
 """The passes that settle `scale`, `poly`, `ns` and `bs` before the rows are summarised."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,10 +12,12 @@ from mtl_stream.errors import DataError
 from mtl_stream.formula.bases import Constants, Spline, read_basis, row_wise, unsettled
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.syntax import Node, parse
+from mtl_stream.formula.terms import parse_formula
+from mtl_stream.streaming.codes import Tails, find_codes
 from mtl_stream.streaming.rows import Request, RowReader, unusable_value
 from mtl_stream.streaming.sketches import Bins, Points
 
-# Each sketch, by its expression and then its degree or its ends.
+# Each sketch, by its expression and then its degree, its ends, or None for its tails.
 Sketches: TypeAlias = dict[tuple[Node, Any], Any]
 
 
@@ -67,25 +70,44 @@ def _quantiles(
     return quantiles
 
 
-def settle_calls(run: Callable[..., Any], request: Request, calls: Sequence[Node]) -> Constants:
-    """Return `calls` settled on the rows that pass the filter. `run` is that of a `Pass`."""
+def settled(run: Callable[..., Any], request: Request, *, trusting: bool) -> Request:
+    """Return `request` with its constants, from the rows that pass the filter.
+
+    Unless it is `trusting`, rows with a code are left out, here and in every later pass. `run` is
+    that of a `Pass`.
+    """
+    formula = parse_formula(request.formula)
+    in_terms = [read_basis(call.text).x for call in unsettled(formula.factors)]
+    # An argument that holds a call is judged by that call's own.
+    tails = {row_wise(x, {}): Tails() for x in in_terms if not (trusting or unsettled([x]))}
     constants: dict[Node, Node] = {}
-    while waiting := [call for call in calls if call not in constants]:
+    while waiting := [call for call in formula.unsettled if call not in constants]:
         # One such as poly(scale(x), 2) waits for the call inside it.
         ready = [c for c in waiting if constants.keys() >= {*unsettled([read_basis(c.text).x])}]
-        constants |= _settle(run, request, ready, constants)
-    return {call: constants[call] for call in calls}
+        found, own = _settle(run, request, ready, constants, {} if constants else tails)
+        constants, tails = constants | found, tails | own
+    request = replace(request, constants={call: constants[call] for call in formula.unsettled})
+    if codes := find_codes(run, request, tails):
+        return settled(run, replace(request, codes=codes), trusting=True)
+    return request
 
 
 def _settle(
-    run: Callable[..., Any], request: Request, calls: Sequence[Node], known: Constants
-) -> Constants:
+    run: Callable[..., Any],
+    request: Request,
+    calls: Sequence[Node],
+    known: Constants,
+    tails: dict[Node, Tails],
+) -> tuple[dict[Node, Node], dict[Node, Tails]]:
+    """Return `calls` settled, and the `tails` filled in the same pass."""
+
     def read(empty: Sketches) -> Sketches:
         return run(partial(_sketch, request, empty), _add)
 
     bases: dict[Node, Any] = {call: read_basis(call.text) for call in calls}
     keys = {call: (row_wise(basis.x, known), _empty(basis)[0]) for call, basis in bases.items()}
-    sketches = read({keys[call]: _empty(basis) for call, basis in bases.items()})
+    empty: Sketches = {keys[call]: _empty(basis) for call, basis in bases.items()}
+    sketches = read(empty | {(x, None): own for x, own in tails.items()})
     texts, splines = {}, {}
     for call, basis in bases.items():
         if not len((sketch := sketches[keys[call]])[-1]):
@@ -100,4 +122,5 @@ def _settle(
     for call, knots in zip(splines, _quantiles(read, list(splines.values())), strict=True):
         bins = splines[call][1]
         texts[call] = bases[call].settle(knots, np.array([bins.low[0], bins.high[-1]]))
-    return {call: parse(text) for call, text in texts.items()}
+    found = {call: parse(text) for call, text in texts.items()}
+    return found, {x: sketches[x, None] for x in tails}

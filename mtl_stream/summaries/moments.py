@@ -1,8 +1,8 @@
 """One model's view of the per-unit statistics: the arrays that the estimators start from."""
 
 import math
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Moments:
     log_weight: float  # sum of the logarithms of all row weights
     mean: np.ndarray  # (M, c) weighted means
     cross: np.ndarray  # (M, c (c + 1) / 2) centred cross-products, in `np.triu_indices(c)` order
-    curves: frozenset[str] = frozenset()  # as in `Design`
+    curves: Mapping[str, float] = field(default_factory=dict)  # as in `Design`
     # Where rows were filtered, the intercept is a stored column, and these say what `Basis` would.
     origin: tuple[np.ndarray, int] | None = None
     prior: np.ndarray | None = None  # (p + 1, p + 1) products of x and y that belong to no unit

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mtl_stream as mtl
+from tests.support.factors import as_family, schools, shocks
 from tests.support.panels import FORMULA, simulate
 
 
@@ -56,3 +57,40 @@ def test_a_right_formula_gets_no_caution(options):
     for seed in range(4):
         fit = mtl.fit(with_means(seed, between=0.5, **options), FORMULA, n_subgroups=1)
         assert not found(fit, "within units") + found(fit, "differ in level") + found(fit, "wild")
+
+
+def in_family(drawn, family):
+    return drawn if family == "gaussian" else as_family(drawn, family, 0)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])
+def test_shocks_that_a_term_follows_are_better_absorbed(family):
+    drawn = in_family(shocks(0, n_units=50, n_periods=50, n_subgroups=1), family)
+    (note,) = found(mtl.fit(drawn.data, drawn.formula, family=family), "blends")
+    told = re.match(r"The effect of x is (\S+) within levels of period and clearly higher", note)
+    assert note.endswith("write absorb(period) in place of (1 | period).")
+    formula = drawn.formula.replace("(1 | period)", "absorb(period)")
+    absorbed = mtl.fit(drawn.data, formula, family=family)
+    assert not found(absorbed, "blends")
+    assert float(told[1]) == pytest.approx(absorbed.beta["x"], abs=0.03)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])
+@pytest.mark.parametrize("between", [0.0, 2.0])
+def test_a_bar_with_slopes_needs_the_means_of_its_levels(family, between):
+    drawn = schools(0, n_children=5, n_subgroups=1, spread=0.7)
+    rows = drawn.data
+    shift = np.random.default_rng(1).normal(size=40)[rows.school]
+    rows["x"] += shift
+    rows[["y", "mean"]] += (0.5 - between) * shift[:, None]
+    fit = mtl.fit(in_family(drawn, family).data, drawn.formula, family=family, n_subgroups=1)
+    assert len(found(fit, "each school's mean of x")) == (between > 0)
+    assert not found(fit, "effect of w")
+
+
+@pytest.mark.parametrize("between", [0.5, -1.0])
+def test_units_of_a_binary_response_are_judged_by_their_plain_means(between):
+    rows = with_means(0, between)
+    rows["y"] = rows.y > 1 + np.random.default_rng(0).logistic(size=len(rows))
+    fit = mtl.fit(rows, FORMULA, family="binomial", n_subgroups=1)
+    assert len(found(fit, "within units and clearly lower")) == (between < 0)

@@ -58,6 +58,17 @@ def test_wild_rows_are_dropped_and_named(family, column, value):
     assert named(fit, column, "dropped")
 
 
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+@pytest.mark.parametrize("n_wild", [12, 40])
+def test_where_units_have_no_weights_many_wild_rows_of_one_are_dropped(family, n_wild):
+    rows, places = clean(family).copy(), range(120, 120 + n_wild)
+    expected = mtl.fit(rows.drop(places), FORMULA, family=family)
+    rows.loc[places, "x1"] = -9999
+    fit = mtl.fit(rows, FORMULA, family=family)
+    assert (fit.n_dropped, fit.lost_units.tolist()) == (n_wild, [3] * (n_wild == 40))
+    pd.testing.assert_frame_equal(fit.coef_table(), expected.coef_table(), rtol=1e-4)
+
+
 def test_a_record_that_is_wild_in_every_column_counts_once():
     fit = mtl.fit(spoil(clean(), ["y", "x1", "x2", "z"]), FORMULA)
     assert fit.n_dropped == 3

@@ -10,7 +10,7 @@ from scipy.stats import binom, nbinom, norm, poisson
 
 import mtl_stream as mtl
 from mtl_stream.families import FAMILIES
-from mtl_stream.glm import climber, kernels, passes
+from mtl_stream.glm import kernels, passes
 from tests.support import public
 from tests.support.glm_scenarios import SCENARIOS, SMALL_UNITS, Scenario, draw
 
@@ -227,11 +227,15 @@ def test_new_units_of_many_rows_are_placed_as_the_fit_placed_them(monkeypatch):
     np.testing.assert_allclose(grown.membership[40:], fit.membership, atol=0.005)
 
 
-def test_samples_of_many_units_and_threads_change_nothing(monkeypatch):
+@pytest.mark.parametrize("rare", [False, True])
+def test_samples_of_many_units_and_threads_change_nothing(rare, monkeypatch):
     sample = draw(Scenario(("binomial",), 1200, 10, 2, 0.0, gap=4.0, psi=0.2), 0)
+    if rare:  # a column that the sample of the units lacks, or in which it is separated
+        sample.data["x1"] *= sample.data.unit < 2
+    monkeypatch.setattr("mtl_stream.glm.sampled._LARGEST_SHARE", 0.5)
     whole = fitted(sample, threads=1)
-    monkeypatch.setattr(climber, "_SAMPLE", 600)
-    monkeypatch.setattr(climber, "_OF_EACH", 0)
+    monkeypatch.setattr("mtl_stream.glm.sampled.SAMPLE", 600)
+    monkeypatch.setattr("mtl_stream.glm.sampled._OF_EACH", 0)
     monkeypatch.setattr("mtl_stream.glm.integral._THREAD_ROWS", 1000)
     sampled = fitted(sample, threads=2)
     ours, theirs = sampled.coef_table(), whole.coef_table()

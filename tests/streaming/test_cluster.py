@@ -85,6 +85,15 @@ def test_further_factors_on_workers(cluster, tmp_path, monkeypatch):
     np.testing.assert_allclose(lazy, expected.predict(rows))
 
 
+def test_a_pass_starts_again_without_a_failure_on_the_workers(cluster, tmp_path):
+    rows, formula = weekly(), ABSORBED
+    with distributed.Client(cluster) as client:
+        summaries = mtl.summarize(write_zarr(rows.drop(columns="g"), tmp_path), formula)
+        assert "ManyLevelsError" not in str(client.get_worker_logs())
+    assert summaries.formula == formula + " + absorbed(factor(week))"
+    assert summaries.n_rows == len(rows)
+
+
 def test_a_time_on_workers(cluster, tmp_path):
     rows = (drawn := drifting(0, n_units=20, n_periods=20)).data
     path, options = write_zarr(rows, tmp_path, 100), {"time": "time", "n_subgroups": 1}
