@@ -11,7 +11,7 @@ in registers; other rows are scattered to their records one by one.
 import numpy as np
 from numba import carray
 
-from mtl_stream.accelerate import kernel
+from mtl_stream.accelerate import inner, kernel
 from mtl_stream.streaming.intrinsics import add_four, pointer, prefetch
 
 # The types that are read in place, in the order of the branches of `_fetch`.
@@ -36,7 +36,7 @@ def record_length(d: int) -> int:
     return padded(d) + sum(4 * (d - first) for first in range(0, d, 4))
 
 
-@kernel
+@inner
 def _copy(values: np.ndarray, line: np.ndarray) -> bool:
     """Copy `values` to `line`, and tell whether all are finite."""
     finite = True
@@ -46,7 +46,7 @@ def _copy(values: np.ndarray, line: np.ndarray) -> bool:
     return finite
 
 
-@kernel
+@inner
 def _fetch(address: int, kind: int, start: int, n: int, line: np.ndarray) -> bool:
     if kind == 0:
         return _copy(carray(pointer(address + 8 * start), n, np.float64), line)
@@ -59,7 +59,7 @@ def _fetch(address: int, kind: int, start: int, n: int, line: np.ndarray) -> boo
     return _copy(carray(pointer(address + start), n, np.uint8), line)
 
 
-@kernel
+@inner
 def _screen(
     tile: np.ndarray, d: int, units: np.ndarray, root: np.ndarray, probe: np.ndarray
 ) -> int:
@@ -86,7 +86,7 @@ def _screen(
     return -1
 
 
-@kernel
+@inner
 def _run_end(units: np.ndarray, row: int) -> int:
     """Return where the run that starts at `row` ends. Rows without a unit do not end it."""
     unit, end = units[row], row + 1
@@ -106,35 +106,23 @@ def _run_end(units: np.ndarray, row: int) -> int:
     return end
 
 
-@kernel
-def _shift_run(
-    tile: np.ndarray,
-    d: int,
-    start: int,
-    n: int,
-    root: np.ndarray,
-    records: np.ndarray,
-    unit: int,
-    work: np.ndarray,
+@inner
+def _add_run(
+    tile: np.ndarray, d: int, start: int, stop: int, shift: np.ndarray, place: int
 ) -> None:
-    """Put v for `n` rows of one unit in `work`. `root` holds the tile's root weights."""
-    first = np.uint64(start)
-    for j in range(d):
-        shift = records[unit, j]
-        for row in range(np.uint64(n)):
-            work[j, row] = (tile[j, first + row] - shift) * root[first + row]
-
-
-@kernel
-def _add_run(work: np.ndarray, d: int, n: int, place: int) -> None:
-    """Add the products of the `n` rows in `work` to the strips at the address `place`."""
+    """Turn some rows of one unit into v, and add their products to the strips at `place`."""
+    rows = range(np.uint64(start), np.uint64(stop))
+    for j in range(1, d):
+        value = shift[j]
+        for row in rows:
+            tile[j, row] = (tile[j, row] - value) * tile[0, row]
     for first in range(0, d, 4):
         for j in range(first, d, 2):
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = 0.0
-            for row in range(np.uint64(n)):
-                a, b = work[j, row], work[j + 1, row]
-                v0, v1 = work[first, row], work[first + 1, row]
-                v2, v3 = work[first + 2, row], work[first + 3, row]
+            for row in rows:
+                a, b = tile[j, row], tile[j + 1, row]
+                v0, v1 = tile[first, row], tile[first + 1, row]
+                v2, v3 = tile[first + 2, row], tile[first + 3, row]
                 a0, a1, a2, a3 = a0 + a * v0, a1 + a * v1, a2 + a * v2, a3 + a * v3
                 b0, b1, b2, b3 = b0 + b * v0, b1 + b * v1, b2 + b * v2, b3 + b * v3
             add_four(place, 1.0, (a0, a1, a2, a3))
@@ -144,19 +132,13 @@ def _add_run(work: np.ndarray, d: int, n: int, place: int) -> None:
                 place += 32
 
 
-@kernel
+@inner
 def _add_row(
-    tile: np.ndarray,
-    d: int,
-    row: int,
-    root: float,
-    records: np.ndarray,
-    unit: int,
-    place: int,
-    v: np.ndarray,
+    tile: np.ndarray, d: int, row: int, records: np.ndarray, unit: int, place: int, v: np.ndarray
 ) -> None:
-    """As `_shift_run` and `_add_run`, for one row. `v` is room for it, padded with zeros."""
-    for j in range(np.uint64(d)):
+    """As `_add_run`, for one row. `v` is room for it, padded with zeros."""
+    v[0] = root = tile[0, row]
+    for j in range(np.uint64(1), np.uint64(d)):
         v[j] = (tile[j, row] - records[unit, j]) * root
     for first in range(0, d, 4):
         strip = v[first], v[first + 1], v[first + 2], v[first + 3]
@@ -165,7 +147,7 @@ def _add_row(
             place += 32
 
 
-@kernel
+@inner
 def _log_sum(roots: np.ndarray, start: int, stop: int) -> float:
     """Return the sum of log(root^2) over positive roots, with one logarithm for them all."""
     exponent, mantissa = 0, 1.0
@@ -191,14 +173,14 @@ def add_rows(
     addresses, kinds: (d,) of the weights (address 0 for none) and then the columns
     units: (rows,) the record of each row, or -1 to drop it; a row that is dropped here gets -1
     records: (M, record_length(d)); count, log_weight: (M,)
-    scratch: (2 padded(d) + 2, LINE), zero at first
+    scratch: (padded(d) + 1, LINE), zero at first: the tile, and a line for `_screen`
     """
     d, weighted = len(addresses), addresses[0] != 0
-    lines = (len(scratch) - 2) // 2
-    work, root, probe, v = scratch[lines:], scratch[-1], scratch[-2], np.zeros(lines)
+    root, probe, v = scratch[0], scratch[-1], np.empty(len(scratch) - 1)
+    for j in range(d, len(v)):
+        v[j] = 0.0
     base, stride = np.intp(records.ctypes.data), records.strides[0]
     distant = len(records) * stride > _CACHED_BYTES
-    scratch[0, :] = 1.0
     added = 0
     for start in range(0, len(units), TILE):
         ids = units[start : start + TILE]
@@ -206,7 +188,7 @@ def add_rows(
         for row in range(n):
             probe[row], root[row] = 0.0, 1.0
         for j in range(0 if weighted else 1, d):
-            line = scratch[j] if j else root
+            line = scratch[j]
             if not _fetch(addresses[j], kinds[j], start, n, line):
                 for row in range(n):
                     probe[row] += line[row] * 0.0
@@ -237,14 +219,13 @@ def add_rows(
             if run_end <= row:
                 run_end = _run_end(ids, row)
             if run_end - row < _MIN_RUN:
-                _add_row(scratch, d, row, root[row], records, unit, strips, v)
+                _add_row(scratch, d, row, records, unit, strips, v)
                 stop, kept = row + 1, 1
             else:
                 stop, kept = run_end, 0
                 for k in range(np.uint64(row), np.uint64(stop)):
                     kept += root[k] > 0
-                _shift_run(scratch, d, row, stop - row, root, records, unit, work)
-                _add_run(work, d, stop - row, strips)
+                _add_run(scratch, d, row, stop, records[unit], strips)
             if weighted:
                 log_weight[unit] += _log_sum(root, row, stop)
             count[unit] += kept

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import carray
 
-from mtl_stream.accelerate import kernel
+from mtl_stream.accelerate import inner, kernel
 from mtl_stream.streaming.intrinsics import pointer
 from mtl_stream.streaming.kernels import SIZES, add_rows
 
@@ -22,7 +22,7 @@ def batch_rows(units: np.ndarray, n_units: int, d: int) -> int:
     return batch if changes * _LEAST_RUN > len(sample) else 0
 
 
-@kernel
+@inner
 def _permute(values: np.ndarray, order: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(order)):
         out[row] = values[order[row]]

@@ -37,7 +37,7 @@ class Sums:
         self.unit_bytes = 8 * (self._width + d + 2)
         self._buffer, self._records = _aligned(0, self._width)
         self._count, self._log_weight = np.zeros(0, np.int64), np.zeros(0)
-        self._scratch = _aligned(2 * kernels.padded(d) + 2, kernels.LINE)[1]
+        self._scratch = _aligned(kernels.padded(d) + 1, kernels.LINE)[1]
         self._regrouped = np.empty((0, 0))
         self.n_units = 0
 
