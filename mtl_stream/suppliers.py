@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mtl_stream.cores import local_threads
 from mtl_stream.errors import FormulaError, ModelError, MtlError
 from mtl_stream.families import is_gaussian
 from mtl_stream.fitting.driver import fit_model
@@ -24,7 +25,6 @@ from mtl_stream.report.heterogeneity import Heterogeneity
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.collecting import cell_room
 from mtl_stream.streaming.passes import Pass, Reading
-from mtl_stream.streaming.plan import local_threads
 from mtl_stream.streaming.rows import Request
 from mtl_stream.streaming.summarize import open_absorbing, open_rows, summarize_rows
 from mtl_stream.summaries.summaries import Summaries

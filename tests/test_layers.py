@@ -10,9 +10,9 @@ PACKAGE = Path(mtl_stream.__file__).parent
 
 # Each part may import those before it. `streaming` makes summaries and `fitting` makes a model, so
 # each follows that record's definition. `__init__` loads the public names on first use.
-ORDER = """errors extras memory options blas accelerate families stages columns io formula sources
-summaries streaming mixed further drift fusion mixture model fitting predict glm ipd report
-suppliers api comparison sklearn datasets cli __main__ __init__""".split()  # noqa: SIM905
+ORDER = """errors extras memory options blas cores accelerate families stages columns io formula
+sources summaries streaming mixed further drift fusion mixture model fitting predict glm ipd
+report suppliers api comparison sklearn datasets cli __main__ __init__""".split()  # noqa: SIM905
 ARRAYS_ONLY = {"mixed", "fusion", "mixture"}
 
 # Optional, or slow to import and needed by few runs. Only these are imported inside a function.

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_stream.blas import one_blas_thread
+from mtl_stream.cores import local_threads
 from mtl_stream.errors import LimitError, ModelError
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.inspection import Inspection
@@ -24,7 +25,6 @@ from mtl_stream.mixed.evidence import gather_evidence
 from mtl_stream.mixed.varying import eliminate
 from mtl_stream.model.further import LevelEffects, net_moments
 from mtl_stream.stages import Stages
-from mtl_stream.streaming.plan import local_threads
 from mtl_stream.summaries.moments import Moments, pair_places
 from mtl_stream.summaries.summaries import Summaries
 

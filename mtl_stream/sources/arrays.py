@@ -103,13 +103,14 @@ class Field:
     variable: Variable
     fixed: Mapping[str, int] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def dims(self) -> tuple[str, ...]:
         return tuple(dim for dim in self.variable.dims if dim not in self.fixed)
 
     def region(self, tile: Mapping[str, slice]) -> Region:
-        fixed = {dim: slice(place, place + 1) for dim, place in self.fixed.items()}
-        return tuple(fixed.get(dim) or tile[dim] for dim in self.variable.dims)
+        if self.fixed:
+            tile = {**tile, **{dim: slice(place, place + 1) for dim, place in self.fixed.items()}}
+        return tuple(map(tile.__getitem__, self.variable.dims))
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mtl_stream.columns.blocks import Block, Column, Roles
+from mtl_stream.cores import allowed_threads
 from mtl_stream.errors import DataError
-from mtl_stream.io.location import Location
+from mtl_stream.io.location import Location, concurrently
 from mtl_stream.sources.base import Opening, Parts, StoredSource
 from mtl_stream.sources.cells import (
     SCAN_BYTES,
@@ -158,6 +159,14 @@ class CsvSource(StoredSource):
     def _scan(self, name: str) -> Iterator[pa.Array]:
         return (batch.column(name) for whole in self._stretches(1) for batch in whole([name]))
 
+    def _are_plain(self, name: str) -> bool:
+        """Return whether every id in the file is a plain integer."""
+
+        def check(stretch: Batches) -> bool:
+            return all(are_plain_integers(batch.column(name)) for batch in stretch([name]))
+
+        return all(concurrently(check, self._stretches(allowed_threads())))
+
     def survey(self, roles: Roles, *, scan: bool) -> Kinds:
         """Return what the columns hold, by their first cells or, with `scan`, by every id."""
         kinds = {}
@@ -168,8 +177,8 @@ class CsvSource(StoredSource):
                 later = (kind_of(pc.unique(c).drop_null().to_pylist()) for c in self._scan(name))
                 kind = next(filter(None, later), None)
             if role == "id" and (kind == "number" or (kind is None and not any(sample))):
-                blocks = itertools.chain([cells], self._scan(name) if scan else ())
-                kind = "number" if all(map(are_plain_integers, blocks)) else "numerals"
+                plain = are_plain_integers(cells) and (not scan or self._are_plain(name))
+                kind = "number" if plain else "numerals"
             if kind is not None:
                 kinds[name] = kind
         return kinds

@@ -1,6 +1,7 @@
 """Zarr stores, v2 and v3: ours, xarray's and plain groups of arrays."""
 
 import base64
+import json
 import posixpath
 import struct
 import threading
@@ -15,7 +16,7 @@ from fsspec.core import OpenFile
 from fsspec.implementations.zip import ZipFileSystem
 
 from mtl_stream.errors import StoreError
-from mtl_stream.io.atomic import kind_in
+from mtl_stream.io.atomic import MARKER, kind_in
 from mtl_stream.io.location import Location
 from mtl_stream.io.stores import check_version, open_group
 from mtl_stream.sources.arrays import ArraySource, Variable
@@ -84,13 +85,26 @@ def _variable(location: Location, array: Any, opening: Opening, *, ours: bool) -
     )
 
 
+def _array_at(group: Any, location: Location) -> Any:
+    """Return a v3 array, or None. `group[name]` takes thrice as long, on zarr's own threads."""
+    metadata = json.loads(location.fs.cat_file((location / MARKER).path))
+    if metadata["node_type"] != "array":
+        return None
+    return zarr.Array.from_dict(group.store_path / location.name, metadata)
+
+
 def _member(group: Any, location: Location) -> Any:
     """Return the array or group at `location` inside `group`, or None if there is neither."""
     try:
         with location.guard("read", StoreError):
             try:
+                if group.metadata.zarr_format == 3:
+                    return _array_at(group, location)
                 return group[location.name]
-            except KeyError:  # also how zarr reports metadata that lack a field
+            except (
+                KeyError,
+                FileNotFoundError,
+            ):  # also how zarr reports metadata that lack a field
                 if any(location.fs.isfile((location / name).path) for name in _METADATA):
                     raise
                 return None

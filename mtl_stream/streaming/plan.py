@@ -8,9 +8,9 @@ from typing import Any
 
 import dask
 import dask.local
-import dask.system
 import dask.threaded
 
+from mtl_stream.cores import local_threads, using_threads
 from mtl_stream.errors import MtlError
 from mtl_stream.extras import import_extra
 from mtl_stream.io.location import display
@@ -38,11 +38,6 @@ class Plan:
             return self.threads * (4 if self.client or self.threads > 1 else 1)
         rounds = min(4, 1 + n_rows // (self.threads * _TASK_ROWS))
         return max(1, min(self.threads * rounds, n_rows // _MIN_TASK_ROWS))
-
-
-def local_threads(threads: int | None) -> int:
-    """Return how many tasks run at once on this machine."""
-    return threads or dask.config.get("num_workers", None) or dask.system.CPU_COUNT
 
 
 def _connect(address: str) -> Any:
@@ -77,4 +72,5 @@ def open_plan(scheduler: Any = None, threads: int | None = None) -> Iterator[Pla
         # A cluster that scales on demand may have no worker yet.
         yield Plan(get, threads or sum(owner.nthreads().values()) or 16, owner)
     else:
-        yield Plan(get, local_threads(threads))
+        with using_threads(threads):
+            yield Plan(get, local_threads(threads))
