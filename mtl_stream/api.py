@@ -19,6 +19,7 @@ from mtl_stream.glm.timed import TimedGlmSupplier
 from mtl_stream.io import stores
 from mtl_stream.io.location import PathLike, StorageOptions, locate
 from mtl_stream.model import forecasts, inference, schema, transfer, updating
+from mtl_stream.model.donors import donors
 from mtl_stream.model.record import Model
 from mtl_stream.options import checked, pick
 from mtl_stream.predict import outputs
@@ -52,7 +53,7 @@ class Fit(Model):
     coef_table, compare_subgroups = inference.coef_table, inference.compare_subgroups
     effects, feature_table = inference.effects, inference.feature_table
     unit_table, vcov, findings = inference.unit_table, inference.vcov, property(text.findings)
-    donors, predict, save = transfer.donors, outputs.predict, schema.save
+    donors, predict, save = donors, outputs.predict, schema.save
     summary, report, export = text.summary, page.report, export.export
     profile = profile
     to_xarray, path = datasets.to_xarray, property(datasets.path_dataset)

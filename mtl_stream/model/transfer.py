@@ -1,4 +1,4 @@
-"""Carrying a fit over to other units and rows: new units, donors and held-out scores."""
+"""Carrying a fit over to other units and rows: new units and held-out scores."""
 
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.uniting import appended
-from mtl_stream.errors import DataError, ModelError, suggest
+from mtl_stream.errors import DataError, ModelError
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import dense
 from mtl_stream.mixed.noise import log_density
@@ -73,27 +73,6 @@ def add_units(
         count=join(fit.count, sample.count + fit.count[places] * known),
         unit_family=None if fit.unit_family is None else np.r_[fit.unit_family, sample.unit_family],
     )
-
-
-def donors(fit: Model, unit: Any) -> pd.Series:
-    """Return the units that `unit` borrows from, with each one's share of what it borrows.
-
-    >>> print(fit.donors(7).sum().round(6))
-    1.0
-    """
-    wanted = pd.MultiIndex.from_tuples([unit if isinstance(unit, tuple) else (unit,)])
-    if wanted.nlevels != fit.units.nlevels or (place := find_units(fit.units, wanted)[0]) < 0:
-        hint = suggest(str(unit), map(str, fit.units[:10_000]))
-        raise DataError(f"The fit has no unit {unit!r}. {hint}")
-    units = fit.solution.units
-    membership = units.membership(fit.n_subgroups)
-    lent = dense(membership[:, [place]])[:, 0] / np.maximum(membership @ units.information, 1e-300)
-    shares = lent @ membership * units.information
-    shares[place] = 0.0
-    lenders = np.flatnonzero(shares > 1e-6 * shares.max())
-    shares = shares[lenders] / shares[lenders].sum()
-    order = np.argsort(-shares, kind="stable")
-    return pd.Series(shares[order], fit.units[lenders[order]], name="share")
 
 
 def expectations(solution: Solution, places: np.ndarray) -> tuple[np.ndarray, ...]:

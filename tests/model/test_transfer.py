@@ -8,6 +8,7 @@ from scipy.stats import multivariate_normal
 import mtl_stream as mtl
 from tests.support import fitted
 from tests.support.dense import FORMULA, RAGGED, make_case
+from tests.support.scenarios import MESSY, draw
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,18 @@ def test_a_unit_borrows_from_its_own_subgroup(case):
     assert donors.loc[[0, 8, 12]].mean() > donors.loc[[2, 6, 10]].mean()  # 6 rows against 3
     with pytest.raises(mtl.DataError, match="no unit 'nowhere'"):
         fit.donors("nowhere")
+
+
+def test_donors_lend_by_their_chance_of_sharing_a_subgroup():
+    sample = draw(MESSY["overlap"], seed=2)
+    fit = mtl.fit(sample.data, sample.scenario.formula)
+    chances, information = fit.membership.to_numpy(), fit.solution.units.information
+    shares = chances / (information @ chances) @ chances.T * information
+    np.fill_diagonal(shares, 0)
+    for unit, own in zip(fit.units, shares, strict=True):
+        donors = fit.donors(unit)
+        assert donors.is_monotonic_decreasing
+        np.testing.assert_allclose(donors.reindex(fit.units).fillna(0), own / own.sum(), atol=2e-4)
 
 
 def test_score_equals_the_dense_predictive_density():
