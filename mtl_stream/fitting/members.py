@@ -76,10 +76,9 @@ class Members:
             within, deviance = members.within * change[members.subgroup], members.found.deviance
             found = replace(members.found, membership=within, deviance=deviance - 2 * gain)
             partition = Partition(members.subgroup, members.outliers, members.boundaries)
-            informed = _arranged(members.mixture, found, partition, drop=False)
+            informed, order = _arranged(members.mixture, found, partition, drop=False)
+            # The rows say which subgroups there are, and features may not empty one.
             if (np.bincount(informed.labels, minlength=len(change)) > 0).all():
-                # The subgroups may now differ in their order of size.
-                order = _by_size((members.membership * change).argmax(axis=0), len(change))
                 regression = regression.reordered(order)
                 members = replace(informed, seeks_outliers=members.seeks_outliers)
         return replace(members, features=features, regression=regression)
@@ -107,11 +106,16 @@ class Members:
             if not grouping.view.size:
                 return tiers
             return replace(tiers, mixture=tier_mixture(forms, grouping, tiers.labels))
-        return _arranged(grouping, found, partition, drop=purpose.most > 0)
+        return _arranged(grouping, found, partition, drop=purpose.most > 0)[0]
 
 
-def _arranged(mixture: Mixture, found: Posterior, partition: Partition, *, drop: bool) -> Members:
-    """Order subgroups by size. With `drop`, components that hold only outliers go."""
+def _arranged(
+    mixture: Mixture, found: Posterior, partition: Partition, *, drop: bool
+) -> tuple[Members, np.ndarray]:
+    """Order subgroups by size, and return that order too.
+
+    With `drop`, components that hold only outliers go.
+    """
     subgroup, outliers, boundaries = partition
     n_subgroups, within = int(subgroup.max()) + 1, found.membership
     membership = within if n_subgroups == len(within) else indicator(subgroup, n_subgroups) @ within
@@ -138,7 +142,7 @@ def _arranged(mixture: Mixture, found: Posterior, partition: Partition, *, drop:
         mixture,
         None if len(within) == 1 and not outliers.any() else found,
         drop,
-    )
+    ), order
 
 
 def _by_size(labels: np.ndarray, n_subgroups: int) -> np.ndarray:

@@ -31,9 +31,10 @@ def unit_effects(
     weighted, relative = forms.weigh(factor), factor @ factor.T
     means = alpha.T @ membership
     scores = weighted.scores(means, beta)
-    kept = np.tensordot(relative, weighted.precision, 1).transpose(2, 0, 1)
-    precision = weighted.precision.copy()
-    return Effects((means + relative @ scores).T, np.eye(forms.q) - kept, precision)
+    precision, diagonal = weighted.precision, np.arange(forms.q)
+    borrowed = (-relative @ precision.reshape(forms.q, -1)).reshape(precision.shape)
+    borrowed[diagonal, diagonal] += 1
+    return Effects((means + relative @ scores).T, borrowed.transpose(2, 0, 1), precision)
 
 
 def own_spread(forms: Forms, fitted: MixedFit, labels: np.ndarray) -> np.ndarray:

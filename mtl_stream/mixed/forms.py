@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mtl_stream.cores import summed
 from mtl_stream.mixed.kernels import weigh_units, whiten_units
 
 _BLOCK_VALUES = 1 << 17
@@ -116,8 +117,13 @@ class Forms:
     def weigh(self, factor: np.ndarray, out: np.ndarray | None = None) -> Weighted:
         """Apply W for Psi / sigma2 = factor factor'. `out` (q, k, M) is a buffer to reuse."""
         units = np.empty_like(self.rows) if out is None else out
-        pooled = np.zeros_like(self.within)
-        log_det = weigh_units(self.rows, self.tile, np.array(factor, order="C"), units, pooled)
+        factor = np.array(factor, order="C")
+
+        def add_up(start: int, stop: int) -> tuple[np.ndarray, float]:
+            pooled = np.zeros_like(self.within)
+            return pooled, weigh_units(start, stop, self.rows, self.tile, factor, units, pooled)
+
+        pooled, log_det = summed(add_up, self.n_units, self.q * self.rows.shape[1] ** 2)
         return Weighted(units, pooled + self.within, log_det)
 
     def whiten(self, factor: np.ndarray) -> np.ndarray:

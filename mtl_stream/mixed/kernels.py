@@ -31,8 +31,7 @@ def factor_units(
     upper trapezoidal Rz and `rests` with each unit's upper triangle of Rr' Rr, for x and y.
     """
     q, k, n_units = rows.shape
-    gram = np.zeros((k, k))
-    extra = np.zeros(k)
+    gram, extra = np.empty((k, k)), np.empty(k)
     for i in range(n_units):
         for a in range(k):
             extra[a] = np.sqrt(weight[i]) * mean[a, i]
@@ -225,18 +224,24 @@ def whiten_units(rows: np.ndarray, tile: int, factor: np.ndarray, out: np.ndarra
 
 @kernel
 def weigh_units(
-    rows: np.ndarray, tile: int, factor: np.ndarray, out: np.ndarray, gram: np.ndarray
+    first: int,
+    stop: int,
+    rows: np.ndarray,
+    tile: int,
+    factor: np.ndarray,
+    out: np.ndarray,
+    gram: np.ndarray,
 ) -> float:
-    """Form Rz' K^-1 Rz for every unit and return the sum of log det K.
+    """Form Rz' K^-1 Rz for the units from `first` to `stop`, and return their log det K.
 
     Its first q rows go to `out` (q, k, M). The block of x and y is summed over the units into
     `gram` (p + 1, p + 1).
     """
-    (q, k, n_units), line = rows.shape, tile + PAD
+    (q, k, _), line = rows.shape, tile + PAD
     work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
     log_det, zero = 0.0, int(np.intp(0))  # a literal 0 would compile `add_products` again
-    for start in range(0, n_units, tile):
-        n = min(tile, n_units - start)
+    for start in range(first, stop, tile):
+        n = min(tile, stop - start)
         log_det += whiten_tile(rows, start, n, triangle, work, white)
         for a in range(q):
             for j in range(a, k):

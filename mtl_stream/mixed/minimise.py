@@ -15,6 +15,7 @@ MAX_ITERATIONS = 1000
 
 # In standard errors squared, for each unit: a relative error of about 1e-11.
 EXACT = 1e-22
+_HOPELESS = 0.01  # the share of the gap to a rival that a step must promise
 
 
 class Point(Protocol):
@@ -51,12 +52,14 @@ def minimise(
     far: float,
     max_iterations: int = MAX_ITERATIONS,
     slack: float = 0.0,
+    rival: float = np.inf,
 ) -> Minimum[P]:
     """Run BFGS until the next step promises to lower the deviance by less than `tolerance`.
 
     After a step that gains more than `far`, the curvature learnt so far belongs to another
     place, and the metric is taken afresh. `slack` is how far the deviance may rise in a step that
-    its gradient favours, where the two are not exactly of one function.
+    its gradient favours, where the two are not exactly of one function. It also stops once it
+    has no hope of coming down to the deviance `rival`.
     """
     x, point = start, evaluate(start)
     inverse, fresh = point.metric(), True
@@ -67,7 +70,7 @@ def minimise(
         rounding = 1e-14 * point.cancelled
         stalled = stalled + 1 if least < 1e-12 + rounding and slope > least / 2 else 0
         least = min(least, abs(slope))
-        if 0 <= slope <= 2 * tolerance or stalled > 4:
+        if 0 <= slope <= 2 * max(tolerance, _HOPELESS * (point.deviance - rival)) or stalled > 4:
             return Minimum(point, True)
 
         length, noise = 1.0, 1e-12 * (abs(point.deviance) + far) + rounding + slack

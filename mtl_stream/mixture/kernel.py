@@ -75,6 +75,8 @@ def _share_out(
 
 @kernel
 def sweep(
+    first: int,
+    stop: int,
     rows: np.ndarray,
     tile: int,
     rank: np.ndarray,
@@ -89,7 +91,7 @@ def sweep(
     gram: np.ndarray,
     units: np.ndarray,
 ) -> tuple[float, float, float]:
-    """Visit every unit once.
+    """Visit the units from `first` to `stop`.
 
     With e the whitened residual of a unit from subgroup s, d = |e|^2 / sigma2, the density is
     normal for `tail` = 0 and Student's with 1 / tail degrees of freedom otherwise. r is the
@@ -101,7 +103,7 @@ def sweep(
 
     Returns the log-likelihood up to constants, the sum of w d, and the sum of r log(1 + tail d).
     """
-    (q, k, n_units), line = rows.shape, tile + PAD
+    (q, k, _), line = rows.shape, tile + PAD
     n_subgroups = len(alpha)
     zero = int(np.intp(0))  # a literal 0 would compile `add_products` again
     work, white, triangle = np.empty((2 * q, q, line)), np.empty((k, q, line)), triangle_of(factor)
@@ -110,8 +112,8 @@ def sweep(
     distance, own = np.empty((n_subgroups, line)), np.empty((3, line))
     share, weight = np.empty((n_subgroups, line)), np.empty((n_subgroups, line))
     loglik, squares, logs = 0.0, 0.0, 0.0
-    for start in range(0, n_units, tile):
-        n = min(tile, n_units - start)
+    for start in range(first, stop, tile):
+        n = min(tile, stop - start)
         loglik -= 0.5 * whiten_tile(rows, start, n, triangle, work, white)
         add_gram(white, n, gram)
         for a in range(q):

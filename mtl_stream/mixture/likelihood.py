@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import digamma, gammaln
 
+from mtl_stream.cores import Sums, summed
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import MAX_ITERATIONS, Minimum, factor_metric, minimise
 from mtl_stream.mixed.reml import Known
@@ -56,10 +57,9 @@ class Likelihood:
     ) -> None:
         self.forms, self.known, self.mixture = forms, known, mixture
         n_subgroups, q = mixture.alpha.shape
-        sums, self._beta_score = np.zeros((n_subgroups, 2 * q + 2, q)), np.zeros(forms.p)
         # Up to q columns, their products cost less in every sweep than in a pass for `metric`.
-        self._gram = np.zeros((forms.p if forms.p <= q else 0,) * 2)
-        loglik, self._squares, self._logs = sweep(
+        shapes = (n_subgroups, 2 * q + 2, q), (forms.p,), (forms.p if forms.p <= q else 0,) * 2
+        given = (
             forms.rows,
             forms.tile,
             forms.rank,
@@ -69,10 +69,14 @@ class Likelihood:
             np.ascontiguousarray(mixture.beta),
             np.log(np.maximum(mixture.share, 1e-300)),
             mixture.tail,
-            sums,
-            self._beta_score,
-            self._gram,
-            units,
+        )
+
+        def add_up(start: int, stop: int) -> Sums:
+            sums, score, gram = map(np.zeros, shapes)
+            return *sweep(start, stop, *given, sums, score, gram, units), sums, score, gram
+
+        loglik, self._squares, self._logs, sums, self._beta_score, self._gram = summed(
+            add_up, forms.n_units, q * (forms.rows.shape[1] + n_subgroups * q)
         )
         self.outer = sums[:, :q]  # (S, q, q) sums of g g'
         self.precision = sums[:, q : 2 * q]  # (S, q, q)
@@ -152,8 +156,9 @@ def maximise(
     *,
     tolerance: float,
     max_iterations: int = MAX_ITERATIONS,
+    rival: float = np.inf,
 ) -> Minimum[Likelihood]:
-    """Climb from `start` to the nearest maximum of the likelihood."""
+    """Climb from `start` to the nearest maximum of the likelihood, unless `rival` is too low."""
     n_subgroups, q = start.alpha.shape
     ends = np.cumsum([n_subgroups * q, forms.p, n_subgroups, q * q]).tolist()
     span = _HEAVIEST - _LIGHTEST
@@ -188,4 +193,5 @@ def maximise(
         tolerance=tolerance,
         far=forms.n_units / 20,
         max_iterations=max_iterations,
+        rival=rival,
     )

@@ -69,8 +69,11 @@ def split(fitted: Likelihood) -> Mixture:
     return replace(mixture, alpha=alpha, share=share)
 
 
-def birth(fitted: Likelihood) -> Mixture:
-    """Add a subgroup where the worst explained units crowd together."""
+def birth(fitted: Likelihood, price: float = np.inf, most: int = 1) -> Mixture:
+    """Add a component where the worst explained units crowd together.
+
+    Up to `most` in all are added, for as long as the next would gain `price` in the deviance.
+    """
     forms, mixture = fitted.forms, fitted.mixture
     found = posterior(forms, mixture)
     count = min(_OUTLIERS, forms.n_units // 4 + 1)
@@ -86,13 +89,21 @@ def birth(fitted: Likelihood) -> Mixture:
     if mixture.tail:
         cost = (1 / mixture.tail + forms.rank[worst, None]) * np.log1p(mixture.tail * distance)
     odds = -cost / 2 - found.log_density[worst, None] + np.log(2 / forms.n_units)
-    site = int(np.argmax(np.logaddexp(0.0, odds).sum(axis=0)))
-    members = np.exp(-np.logaddexp(0.0, -odds[:, site]))
-    share = min(max(members.sum(), 1.0) / forms.n_units, 0.5)
+    chosen: list[int] = []
+    sizes = []
+    while len(chosen) < most:
+        gains = np.logaddexp(0.0, odds)
+        site = int(np.argmax(gains.sum(axis=0)))
+        if chosen and 2 * gains[:, site].sum() < price:
+            break
+        chosen.append(site)
+        sizes.append(max(np.exp(odds[:, site] - gains[:, site]).sum(), 1.0))
+        odds = odds - gains[:, site, None]
+    share = np.array(sizes) / max(forms.n_units, 2 * sum(sizes))
     return replace(
         mixture,
-        alpha=np.vstack([mixture.alpha, sites[site]]),
-        share=np.append(mixture.share * (1 - share), share),
+        alpha=np.vstack([mixture.alpha, sites[chosen]]),
+        share=np.append(mixture.share * (1 - share.sum()), share),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.minimise import EXACT
 from mtl_stream.mixed.reml import Known, first_guess
 from mtl_stream.mixture import moves
-from mtl_stream.mixture.likelihood import Mixture, maximise
+from mtl_stream.mixture.joining import find_subgroups
+from mtl_stream.mixture.likelihood import Likelihood, Mixture, maximise, posterior
 from mtl_stream.mixture.proposals import NodePath, UnitEstimates, fuse_nodes
 from mtl_stream.mixture.search import FIRST_TAIL, Search
 from mtl_stream.mixture.view import choose_view, known_in, lift, look
@@ -22,7 +24,7 @@ _SAMPLE = 1500
 # Subgroups in the first start and, at the least, in the second. Merging finds the answer from
 # above far more surely than splitting does from below.
 _FIRST_START, _SECOND_START = 36, 12
-_REFINEMENTS = 3  # of the density, on all units. They are searched for rare subgroups
+_STEPS = 2  # of the search on all units, between counts of the subgroups that it has found
 MOST_SUBGROUPS = 100
 
 
@@ -63,9 +65,7 @@ def refine(
         # Tails too slight for the sample to show would otherwise cost several components.
         best = whole.best.mixture
         whole.climb(replace(best, tail=0.0 if best.tail else FIRST_TAIL))
-        whole.improve(_REFINEMENTS)
-        if whole.best.mixture.n_subgroups > chosen:  # the new ones may only hold outlying units
-            whole.try_other_tails(1)
+        _seek_rare_subgroups(whole)
 
     scores = {size: first.criterion(fitted) for size, fitted in first.found.items()}
     along_path = [scores.get(step.n_subgroups, np.nan) for step in path.steps]
@@ -120,6 +120,22 @@ def _propose(search: Search, penalty: Penalty, lam: float | None) -> NodePath:
     search.improve()
     search.try_other_tails()
     return path
+
+
+def _seek_rare_subgroups(search: Search) -> None:
+    """Improve the mixture for as long as that adds subgroups, and does not only refine a tail."""
+
+    @cache
+    def count(fitted: Likelihood) -> int:
+        labels = posterior(search.forms, fitted.mixture).membership.argmax(axis=0)
+        return len(find_subgroups(search.forms, fitted.mixture, labels, MOST_SUBGROUPS).boundaries)
+
+    while True:
+        before, settled = search.best, search.improve(_STEPS)
+        if search.best.mixture.n_subgroups > before.mixture.n_subgroups:
+            search.try_other_tails(1)  # the new components may only hold outlying units
+        if settled or count(search.best) <= count(before):
+            return
 
 
 def _unsettled(forms: Forms) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -60,8 +61,11 @@ class Search:
 
     def climb(self, start: Mixture, steps: int = STEPS) -> Likelihood:
         """Fit from `start`, closely enough to compare criteria, and keep it if it is the best."""
+        rival = np.inf
+        if self.found:
+            rival = self.criterion(self.best) - price(start, self.forms, self.known)
         fitted = maximise(
-            self.forms, self.known, start, tolerance=CLOSE, max_iterations=steps
+            self.forms, self.known, start, tolerance=CLOSE, max_iterations=steps, rival=rival
         ).point
         size = start.n_subgroups
         if (
@@ -101,16 +105,14 @@ class Search:
         starts = [moves.merge(each, tries=3, must=small) for each in (fitted, heavy)]
         return min(starts, key=lambda start: Likelihood(self.forms, self.known, start).deviance)
 
-    def improve(self, patience: float = np.inf) -> None:
-        """Add or remove one component at a time, for as long as the criterion falls.
-
-        It stops early after `patience` steps that only refine the density: those gain less than 1
-        for each unit of the last component, where a subgroup behind a valley gains more.
-        """
-        while patience > 0:
+    def improve(self, steps: float = np.inf) -> bool:
+        """Add or remove components while the criterion falls. Return whether it has stopped."""
+        while steps > 0:
             fitted = self.best
             size, larger = fitted.mixture.n_subgroups, []
-            for move in (moves.birth, moves.split):
+            each = price(fitted.mixture, self.forms, self.known) / size
+            birth = partial(moves.birth, price=each, most=max(self.limits.most - size, 1))
+            for move in (birth, moves.split):
                 if size < self.forms.n_units and self.best is fitted:
                     larger.append(self.climb(moves.inside(move(fitted), fitted)))
             if self.best is fitted and larger and size > 1:
@@ -120,10 +122,11 @@ class Search:
                 self.climb(moves.merge(fitted, tries=3, must=self.too_small(fitted)))
             gain = self.criterion(fitted) - self.criterion(self.best)
             if self.best.mixture.n_subgroups == size and gain < 1:
-                return
-            patience -= gain < self.best.size[-1]
+                return True
+            steps -= 1
+        return False
 
-    def try_other_tails(self, patience: float = np.inf) -> None:
+    def try_other_tails(self, steps: float = np.inf) -> None:
         """Swap normal and Student's tails. Under the first, outlying units pass for subgroups."""
         fitted = self.best
         tail = 0.0 if fitted.mixture.tail else FIRST_TAIL
@@ -132,4 +135,4 @@ class Search:
         else:
             self.climb(replace(self.found[1].mixture, tail=tail))
         if bool(self.best.mixture.tail) == bool(tail):
-            self.improve(patience)
+            self.improve(steps)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from mtl_stream.mixed.gls import Membership, indicator
 from mtl_stream.model.solution import Units
@@ -100,9 +99,10 @@ def _ranges(moments: Moments, labels: np.ndarray, n_subgroups: int) -> np.ndarra
     count = moments.count[:, None]
     reach, ends = np.sqrt(3 * variance * (count - 1) / (count + 1)), []
     for values, share in ((mean - reach, _BEYOND), (mean + reach, 1 - _BEYOND)):
-        table = pd.DataFrame(values)
-        own = table.groupby(labels).quantile(share).reindex(range(n_subgroups))
-        ends.append(np.where(is_flag, round(share), own.fillna(table.quantile(share))))
+        own = np.tile(np.quantile(values, share, axis=0), (n_subgroups, 1))
+        for subgroup in np.unique(labels):
+            own[subgroup] = np.quantile(values[labels == subgroup], share, axis=0)
+        ends.append(np.where(is_flag, round(share), own))
     low, high = ends
     # A skewed time or amount would otherwise seem to start just below zero.
     return np.array([np.where((low < 0) & (-low < _OVERSHOOT * high), 0.0, low), high])

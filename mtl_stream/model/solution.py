@@ -132,7 +132,7 @@ class Units:
         noise: UnitNoise,
     ) -> "Units":
         """`membership` (S, M) is of the subgroups, and `within` (K, M) of the components."""
-        average = np.linalg.pinv(effects.precision.mean(axis=2), hermitian=True).ravel() / forms.q
+        average = np.linalg.pinv(effects.precision.mean(axis=2), hermitian=True) / forms.q
         return cls(
             np.ravel(membership.argmax(axis=0)),
             membership.T,
@@ -141,7 +141,7 @@ class Units:
             effects.theta,
             effects.borrowed,
             own_estimates(forms, beta),
-            average @ effects.precision.reshape(len(average), -1),
+            np.einsum("ab,abm->m", average, effects.precision),
             noise.ratio,
             noise.df,
         )

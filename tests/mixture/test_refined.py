@@ -179,3 +179,16 @@ def test_differences_between_units_may_dwarf_the_noise(scale):
         fit = mtl.fit(data.assign(y=data.y + scale * offsets), FORMULA)
         assert fit.n_subgroups == n_subgroups
         assert fit.sigma2 == pytest.approx(plain.sigma2, rel=0.02)
+
+
+def test_rare_subgroups_are_found_beside_a_long_tail():
+    """The tail would take components without end, and the search must outlast it."""
+    rng = np.random.default_rng(3)
+    theta, rare = rng.gamma(2, 0.7, (12_000, 2)), np.arange(180) % 6
+    theta[:180] = rng.normal(np.c_[-4 - 4 * (rare % 2), 4 * (rare // 2)], 0.3)
+    unit = np.arange(len(theta)).repeat(20)
+    rows = pd.DataFrame(rng.normal(size=(len(unit), 2)), columns=["a", "b"])
+    rows = rows.assign(unit=unit, y=(rows * theta[unit]).sum(axis=1) + rng.normal(size=len(unit)))
+    fit = mtl.fit(rows, "y ~ (0 + a + b | unit)")
+    assert adjusted_rand_score(np.r_[rare + 1, np.zeros(11_820)], fit.labels) > 0.99
+    assert fit.n_subgroups == 7
