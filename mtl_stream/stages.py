@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import psutil
 
-_INTERVAL = 0.01
+_INTERVAL = 0.01  # seconds between looks at the memory
 
 
 class Stages:

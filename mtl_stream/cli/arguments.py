@@ -16,6 +16,7 @@ from mtl_stream.io.atomic import check_destination
 from mtl_stream.io.location import Location, display, locate, refuse_overlap
 from mtl_stream.io.stores import stored_kind
 from mtl_stream.io.tables import table_format
+from mtl_stream.model import schema
 from mtl_stream.options import pick
 from mtl_stream.report.drawing import require_matplotlib
 from mtl_stream.sources.base import Opening, Source
@@ -88,6 +89,10 @@ def _spare_tables(args: Namespace) -> None:
         refuse_overlap(located(path, args), tables)
 
 
+def saved_fit(path: str, args: Namespace) -> Any:
+    return mtl.Fit.of(schema.load(located(path, args)))
+
+
 def saved_summaries(args: Namespace) -> Any:
     """Return DATA loaded if it is saved summaries, and None if it is rows."""
     kind = _kind(args.data, args)
@@ -141,7 +146,7 @@ def check_fit_outputs(args: Namespace) -> None:
 
 
 def given_family(args: Namespace, units: tuple[str, ...]) -> Any:
-    if args.family and args.families:
+    if len(given(args, "family families")) > 1:
         raise MtlError("--family and --families each set the family. Give one.")
     if args.families:
         return read_mapping(opened_table(args.families, args), "family", units)

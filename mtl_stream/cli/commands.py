@@ -22,14 +22,13 @@ from mtl_stream.cli.arguments import (
     given_locations,
     located,
     model_options,
-    opened_table,
     read_summaries,
+    saved_fit,
     saved_summaries,
     writing_options,
 )
 from mtl_stream.cli.console import PROGRAM, announce_compiling, note, progress
 from mtl_stream.cli.demo import run_demo
-from mtl_stream.cli.unit_files import read_mapping
 from mtl_stream.errors import MtlError
 from mtl_stream.fitting.driver import fit_model
 from mtl_stream.fitting.options import FitOptions
@@ -41,7 +40,6 @@ from mtl_stream.io.atomic import atomic_file, check_destination
 from mtl_stream.io.location import display
 from mtl_stream.io.stores import ConflictError
 from mtl_stream.io.tables import table_format
-from mtl_stream.model import schema
 from mtl_stream.options import pick
 from mtl_stream.report.drawing import require_matplotlib
 from mtl_stream.sources.opening import open_source
@@ -127,14 +125,12 @@ def merge(args: Namespace) -> Result:
 
 def update(args: Namespace) -> Result:
     check_destination(located(args.out, args), "fit", overwrite=args.overwrite)
-    before, options = mtl.Fit.of(schema.load(located(args.saved, args))), given(args, READING)
+    before, options = saved_fit(args.saved, args), given(args, READING)
     args.formula = before.formula
     data = saved_summaries(args) or args.data
     options |= given_features(args, before.design.units)
     if args.families:
-        options["family"] = read_mapping(
-            opened_table(args.families, args), "family", before.design.units
-        )
+        options["family"] = given_family(args, before.design.units)
     with progress("Reading") as advance:
         fitted = before.with_units(data, progress=advance, **options)
     fitted.save(args.out, **writing_options(args))
@@ -171,11 +167,9 @@ def heterogeneity(args: Namespace) -> Result:
 def predict(args: Namespace) -> Result:
     if args.json and not args.out:
         raise MtlError("The predictions go to stdout, so --json has no room. Add -o FILE.")
-    fitted = mtl.Fit.of(schema.load(located(args.fit, args)))
-    options = given(args, f"level interval scale where keep threads {OPENING}") | writing_options(
-        args
-    )
-    options |= given_features(args, fitted.design.units)
+    fitted = saved_fit(args.fit, args)
+    options = given(args, f"level interval scale where keep threads {OPENING}")
+    options |= writing_options(args) | given_features(args, fitted.design.units)
     # A bar would run through rows that go to the same terminal.
     quiet = not args.out and sys.stdout.isatty()
     with nullcontext() if quiet else progress("Predicting") as advance:
@@ -196,7 +190,7 @@ def predict(args: Namespace) -> Result:
 
 
 def report(args: Namespace) -> Result:
-    fitted = mtl.Fit.of(schema.load(located(args.fit, args)))
+    fitted = saved_fit(args.fit, args)
     fitted.report(
         args.out,
         locations=given_locations(args, fitted.design.units),
@@ -208,7 +202,7 @@ def report(args: Namespace) -> Result:
 
 
 def profile(args: Namespace) -> Result:
-    fitted = mtl.Fit.of(schema.load(located(args.fit, args)))
+    fitted = saved_fit(args.fit, args)
     found = fitted.profile(given_features(args, fitted.design.units).get("unit_features"))
     return repr(found), vars(found)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-BLOCK_ROWS = 1 << 17
+BLOCK_ROWS = 1 << 17  # outweighs a block's Python time, and a few columns stay in the cache
 _FULL_WIDTH = 40  # columns; a wider block has fewer rows, and so at most 42 MB of floats
 
 

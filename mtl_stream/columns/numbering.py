@@ -11,7 +11,7 @@ from mtl_stream.accelerate import kernel
 from mtl_stream.columns.blocks import Coded, Column, in_use, missing
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_UNSEEN = -2
+_UNSEEN = -2  # a code that has no number yet; -1 is a missing value
 _GLANCE = 64  # rows
 _SLACK = 4  # table entries a key, at least
 

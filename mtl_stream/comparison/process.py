@@ -16,7 +16,7 @@ from mtl_stream.errors import DataError, MtlError
 
 # Unlike multiprocessing, this does not run the caller's script again, so it needs no main guard.
 _PROGRAM = "from mtl_stream.comparison.child import main; main()"
-_INTERVAL = 0.1
+_INTERVAL = 0.1  # seconds between looks at the memory
 
 
 def _own_bytes() -> int:

@@ -21,7 +21,7 @@ _ELEMENTS = {
 _KEYS = ["division", "year", "month"]
 _SEASONS = {"summer": (6, 7, 8), "fall": (9, 10, 11), "winter": (12, 1, 2)}
 _LAST_CONTIGUOUS_STATE = "48"
-_RECORD_LENGTH = 94
+_RECORD_LENGTH = 94  # a key of 10 characters, and 12 months of 7
 
 
 def _read_element(folder: pathlib.Path, name: str) -> pd.Series:

@@ -18,7 +18,7 @@ from mtl_stream.options import checked
 from mtl_stream.sources.base import Parts, Source, split
 from mtl_stream.sources.convert import convert
 
-_CORRELATION = 0.3
+_CORRELATION = 0.3  # of every two features, as in the paper
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,9 @@ from mtl_stream.stages import Stages
 from mtl_stream.summaries.moments import Moments, pair_places
 from mtl_stream.summaries.summaries import Summaries
 
-MAX_TESTED_COLUMNS = 20
-_WIDEST_TERM = 12
-MOST_UNITS = 5000
+MAX_TESTED_COLUMNS = 20  # the fits grow as their square, and each as their cube
+_WIDEST_TERM = 12  # columns; the months of a year are still tested
+MOST_UNITS = 5000  # enough to show any spread that matters for prediction
 
 
 # The table by term, the formula that follows from it, and the units' coefficients.

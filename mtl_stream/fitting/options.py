@@ -18,8 +18,8 @@ from mtl_stream.memory import require_memory
 from mtl_stream.mixture.refined import MOST_SUBGROUPS
 from mtl_stream.options import check_choice
 
-MAX_HETEROGENEOUS = 32
-DEFAULT_MOST = 40
+MAX_HETEROGENEOUS = 32  # a unit's time grows as the cube of their number
+DEFAULT_MOST = 40  # components; each adds to the time of every step
 METHODS = ("refined", "paper")
 
 
@@ -107,12 +107,10 @@ class FitOptions:
         """Return (q,) whether each heterogeneous column has a say in the subgroups."""
         columns = design.heterogeneous
         terms = [":".join(node.name for node, _ in each.parts) or "1" for each in design.features]
-        spelt = np.array([columns, terms[: len(columns)]], object)
+        spelt = np.strings.replace(np.array([columns, terms[: len(columns)]]), " ", "")
         chosen = np.full(len(columns), self.group_on is None)
         for name in [self.group_on] if isinstance(self.group_on, str) else self.group_on or ():
-            found = np.vectorize(lambda text: text.replace(" ", ""))(spelt) == str(name).replace(
-                " ", ""
-            )
+            found = spelt == str(name).replace(" ", "")
             if not found.any():
                 check_choice("heterogeneous term", name, columns)
             chosen |= found.any(axis=0)

@@ -13,7 +13,7 @@ from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import Supplier
 from mtl_stream.model.record import Model
 
-REFITS = 20
+REFITS = 20  # gives a share to within about a tenth
 # Of the units, in a refit: about as many as a bootstrap has distinct ones. None is drawn twice,
 # since copies of a unit would pass for a clump.
 _DRAWN = 2 / 3

@@ -39,7 +39,7 @@ from mtl_stream.summaries.census import Census
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
-MAX_COEFFICIENTS = 4000
+MAX_COEFFICIENTS = 4000  # each of their three covariances takes 128 MB
 
 
 def check_grouping(forms: Forms, grouping: Grouping) -> None:

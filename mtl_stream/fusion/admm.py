@@ -10,8 +10,8 @@ import numpy as np
 from mtl_stream.fusion.admm_kernel import components, iterate
 from mtl_stream.fusion.penalties import Penalty
 
-MAX_ITERATIONS = 2000
-TOLERANCE = 1e-6
+MAX_ITERATIONS = 2000  # reaching it gives a warning, if that lambda is chosen
+TOLERANCE = 1e-6  # squared: pairs are settled to a thousandth of the threshold
 
 
 @dataclass(frozen=True)

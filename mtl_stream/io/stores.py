@@ -13,7 +13,7 @@ from mtl_stream.io.location import Location
 if TYPE_CHECKING:
     import xarray as xr
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 8 << 20  # few requests to an object store, and little memory for each
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 

@@ -8,7 +8,7 @@ from mtl_stream.errors import ModelError
 
 # A column is collinear when the columns before it leave this share of its sum of squares.
 _COLLINEAR = 1e-11
-_EXACT_FIT = 1e-14
+_EXACT_FIT = 1e-14  # likewise for the response, which may well have little noise
 NEGLIGIBLE = 1e-6  # a part of a collinear column, relative to it, that rounding can explain
 
 

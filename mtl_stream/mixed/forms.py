@@ -9,7 +9,7 @@ import numpy as np
 from mtl_stream.cores import summed
 from mtl_stream.mixed.kernels import weigh_units, whiten_units
 
-_BLOCK_VALUES = 1 << 17
+BLOCK_VALUES = 1 << 17  # 1 MB, about the cache of one core
 _WIDE = 8  # from this size on, a call of BLAS for each unit is faster than loops over all units
 
 
@@ -134,7 +134,7 @@ class Forms:
 
     def blocks(self) -> Iterator[slice]:
         """Split the units into runs whose temporaries stay in the processor's cache."""
-        step = max(256, _BLOCK_VALUES // (self.q * self.rows.shape[1]))
+        step = max(256, BLOCK_VALUES // (self.q * self.rows.shape[1]))
         return (slice(start, start + step) for start in range(0, self.n_units, step))
 
     def take(self, units: np.ndarray) -> "Forms":

@@ -10,7 +10,7 @@ from mtl_stream.mixed.forms import Weighted
 # (S, M) the probability of each subgroup for each unit: an array, or sparse for many subgroups.
 Membership: TypeAlias = Any
 
-_UNIDENTIFIED = 1e-13
+_UNIDENTIFIED = 1e-13  # an eigenvalue this far below the largest is rounding error
 
 
 class ConfoundedError(ArithmeticError):

@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-MAX_ITERATIONS = 1000
+MAX_ITERATIONS = 1000  # a guard; most climbs take under fifty
 
 # In standard errors squared, for each unit: a relative error of about 1e-11.
 EXACT = 1e-22

@@ -16,12 +16,12 @@ from mtl_stream.mixed.evidence import Evidence
 # is 5.4 standard deviations of a normal tail, and one in 500 of an exponential one passes it.
 _STEPS = 8.0
 _LEAST_FENCE = 25.0  # times the median variance. Noise that is nearer does no harm
-_FENCE_SAMPLE = 5000
+_FENCE_SAMPLE = 5000  # values: enough for a median and a quartile
 _QUIETEST = 1e-3  # times the median. A constant response counts as this, having no logarithm
 _SIGNIFICANT = 3.0  # standard errors by which variances must differ more than chance makes them
-_MOST_ROUNDS = 10
+_MOST_ROUNDS = 10  # of iterations that settle in three or four
 _ROUNDING = 1e-20  # a variance this far below the pooled one is zero
-LEAST_TRUST = 1e-12
+LEAST_TRUST = 1e-12  # keeps a weight's logarithm finite
 
 
 def fence(squares: np.ndarray, least: float) -> float:

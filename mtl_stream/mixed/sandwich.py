@@ -12,14 +12,14 @@ import numpy as np
 
 from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixed.evidence import Evidence
+from mtl_stream.mixed.forms import BLOCK_VALUES
 from mtl_stream.mixed.gls import Gls, Membership, dense
 
 # The units of most leverage are corrected one by one, at a cost that grows as the columns cubed.
 # The others have so little that their mean leverage will do.
 _MOST_EXACT, _FEWEST_EXACT, _EXACT_BUDGET = 400, 30, 1e8
 _ALONE = 1 - 1e-6  # the leverage of a unit that alone determines some coefficient
-_UNLIKELY = 1e-6
-_BLOCK_VALUES = 1 << 17
+_UNLIKELY = 1e-6  # a unit with less chance of being in a subgroup is left out of its sums
 # The pooled Psi counts as this many units of each subgroup, so that a small one has an interval.
 _POOLED_UNITS = 3.0
 
@@ -90,7 +90,7 @@ class Sandwich:
         tail = np.concatenate([-self._gls.alpha[subgroup], -self._gls.beta, [1.0]])
 
         scores, leverage = root[q:].T @ self._scores[units].T, self._leverage[units]
-        for start in range(0, len(units), step := max(256, _BLOCK_VALUES // (q * m))):
+        for start in range(0, len(units), step := max(256, BLOCK_VALUES // (q * m))):
             block = slice(start, start + step)
             white = self._white.take(units[block], axis=2)
             rows = root.T @ white[:, :m]

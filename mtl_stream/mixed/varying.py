@@ -14,7 +14,7 @@ from mtl_stream.summaries.moments import Moments
 # Shrinkage makes a needless random slope cheap and a missing one is dear, so the level is the
 # liberal one that Matuschek et al. (2017) use for this backward selection.
 SIGNIFICANCE = 0.2
-LEAST_SHARE = 0.001
+LEAST_SHARE = 0.001  # of the noise
 
 
 @dataclass(frozen=True)

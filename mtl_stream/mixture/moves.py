@@ -8,7 +8,7 @@ from scipy.special import xlogy
 from mtl_stream.mixed.basis import square_root
 from mtl_stream.mixture.likelihood import Likelihood, Mixture, posterior
 
-_OUTLIERS = 300
+_OUTLIERS = 300  # units that are tried as sites, at a cost that grows as their square
 
 
 def merge(fitted: Likelihood, *, tries: int = 1, must: int | None = None) -> Mixture:

@@ -25,7 +25,7 @@ _SAMPLE = 1500
 # above far more surely than splitting does from below.
 _FIRST_START, _SECOND_START = 36, 12
 _STEPS = 2  # of the search on all units, between counts of the subgroups that it has found
-MOST_SUBGROUPS = 100
+MOST_SUBGROUPS = 100  # the search's matrices grow as the square, and its saddles as the cube
 
 
 def refine(

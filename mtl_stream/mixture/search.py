@@ -14,7 +14,7 @@ from mtl_stream.mixture.likelihood import Likelihood, Mixture, maximise, posteri
 
 # Each further subgroup is taken to be a tenth as likely beforehand.
 _PRIOR_COST = 2 * np.log(10)
-FIRST_TAIL = 1 / 5
+FIRST_TAIL = 1 / 5  # Student's 5 degrees of freedom: a start that is clearly not normal
 CLOSE, STEPS = 0.02, 25  # the tolerance and the cap of a climb whose criterion is compared
 
 

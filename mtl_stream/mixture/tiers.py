@@ -11,7 +11,7 @@ from mtl_stream.mixed.gls import indicator
 from mtl_stream.mixed.reml import Known, fit_mixed
 from mtl_stream.mixture.likelihood import Mixture
 
-_STEPS = 30
+_STEPS = 30  # of k-means, after which only units on a border still move
 _APART = 1e-4  # a variance that keeps units apart where Psi is zero; the response's is 1
 
 

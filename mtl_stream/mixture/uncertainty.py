@@ -4,12 +4,12 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from mtl_stream.mixed.basis import square_root
-from mtl_stream.mixed.forms import Forms, Weighted
+from mtl_stream.mixed.forms import BLOCK_VALUES, Forms, Weighted
 from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixture.likelihood import Mixture, Posterior
 
-_CERTAIN = 1e-12
+_CERTAIN = 1e-12  # a smaller probability adds nothing but rounding
 
 
 def label_covariance(forms: Forms, known: Known, mixture: Mixture, found: Posterior) -> np.ndarray:
@@ -36,7 +36,7 @@ def label_covariance(forms: Forms, known: Known, mixture: Mixture, found: Poster
     root = block_diag(*map(square_root, blocks))
 
     missing = np.zeros_like(root)
-    step = max(64, (1 << 17) // len(root))
+    step = max(64, BLOCK_VALUES // len(root))
     for start in range(0, len(unsure), step):
         units = unsure[start : start + step]
         # Student's weight is nearly the same for the subgroups that compete for a unit.

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from mtl_stream.accelerate import kernel
 
-CELLS = 48
+CELLS = 48  # about four to a standard deviation, for two sides that nearly touch
 _STEPS = 60  # of EM. More would only sharpen spikes
 _ROUNDING = 1 / 6  # the variance, in cells, that keeps the grid from showing
 _WIDTHS = 12  # classes of the noise's variance, each twice the one before

@@ -103,9 +103,8 @@ class Departures:
             return covariance, errors.df
         # Satterthwaite's, for each mean. A subgroup of one unit has none to give, and counts one.
         parts = self._shares**2 * np.diag(covariance)[self._rows] + 1e-100
-        of_means = parts.sum(0) ** 2 / (parts**2 / np.fmax(errors.df[self._rows], 1) + 1e-300).sum(
-            0
-        )
+        squares = parts**2 / np.fmax(errors.df[self._rows], 1) + 1e-300
+        of_means = parts.sum(axis=0) ** 2 / squares.sum(axis=0)
 
         moves = np.vstack([*[self._z] * len(self._shares), self._x])
         split, df = len(moves) - len(self._x), np.full(len(moves), np.inf)

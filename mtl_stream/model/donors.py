@@ -1,9 +1,6 @@
 """The units that a unit borrows from."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 import pandas as pd
@@ -11,12 +8,12 @@ import pandas as pd
 from mtl_stream.columns.matching import find_units
 from mtl_stream.errors import DataError, suggest
 from mtl_stream.model.record import Model
+from mtl_stream.model.remembering import remembering
 
 # A unit's probabilities are rounded, so that the units that are sure of one subgroup share a list.
 _DIGITS = 3
-_KEPT_LISTS = 4
+_KEPT_LISTS = 4  # each takes about 30 bytes for a donor
 _SLIGHT = 1e-6  # of the largest share
-_kept: WeakKeyDictionary[Model, Callable[..., tuple[np.ndarray, pd.Series]]] = WeakKeyDictionary()
 
 
 def _lenders(fit: Model, own: tuple[float, ...]) -> tuple[np.ndarray, pd.Series]:
@@ -30,6 +27,9 @@ def _lenders(fit: Model, own: tuple[float, ...]) -> tuple[np.ndarray, pd.Series]
     return places, pd.Series(weights[places], fit.units[places])
 
 
+_kept_lenders = remembering(_lenders, _KEPT_LISTS)
+
+
 def donors(fit: Model, unit: Any) -> pd.Series:
     """Return the units that `unit` borrows from, with each one's share of what it borrows.
 
@@ -40,14 +40,12 @@ def donors(fit: Model, unit: Any) -> pd.Series:
     if wanted.nlevels != fit.units.nlevels or (place := find_units(fit.units, wanted)[0]) < 0:
         hint = suggest(str(unit), map(str, fit.units[:10_000]))
         raise DataError(f"The fit has no unit {unit!r}. {hint}")
-    if fit not in _kept:
-        _kept[fit] = lru_cache(_KEPT_LISTS)(partial(_lenders, proxy(fit)))
     units = fit.solution.units
     if units.probabilities is None:
         own = 1.0 * (np.arange(fit.n_subgroups) == units.labels[place])
     else:
         own = units.probabilities[place].round(_DIGITS)
-    places, weights = _kept[fit](tuple(own))
+    places, weights = _kept_lenders(fit, tuple(own))
     [itself] = np.flatnonzero(places == place).tolist() or [len(places)]
     # Slices spare a copy of text ids, which `drop` and `delete` would make.
     others = weights.index[:itself].append(weights.index[itself + 1 :])

@@ -12,7 +12,7 @@ from mtl_stream.model.further import level_names
 from mtl_stream.model.record import Model
 
 _MOST_LISTED = 12  # coefficients of one term: the months of a year still stand among the others
-_MOST_REFERENCES = 3
+_MOST_REFERENCES = 3  # that a sentence names
 
 
 class LongTerm(NamedTuple):

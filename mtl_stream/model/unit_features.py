@@ -14,7 +14,7 @@ from mtl_stream.errors import DataError, LimitError, ModelError, suggest
 from mtl_stream.formula.features import label, sorted_labels
 from mtl_stream.summaries.census import some
 
-MAX_COLUMNS = 200
+MAX_COLUMNS = 200  # Newton's method takes the square of their number for each unit
 
 
 def by_ids(table: Any, names: Sequence[str], option: str) -> pd.DataFrame:

@@ -1,11 +1,9 @@
 """Predictions for one block of rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
-from functools import lru_cache, partial
 from statistics import NormalDist
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 import pandas as pd
@@ -23,6 +21,7 @@ from mtl_stream.formula.features import Factors
 from mtl_stream.formula.syntax import Node
 from mtl_stream.model.inference import check_level, t_quantiles
 from mtl_stream.model.record import Model
+from mtl_stream.model.remembering import remembering
 from mtl_stream.model.transfer import features_of
 from mtl_stream.options import check_choice
 from mtl_stream.predict.drift import DriftTerm
@@ -318,8 +317,7 @@ class Predictor:
         return outputs
 
 
-# Outside the fits, so that none is saved, pickled or handed on to a fit with other units.
-_kept: WeakKeyDictionary[Model, Callable[..., Predictor]] = WeakKeyDictionary()
+_kept = remembering(Predictor, _KEPT_SETTINGS)
 
 
 def predictor_of(
@@ -329,9 +327,7 @@ def predictor_of(
     if unit_features is not None:
         return Predictor(fit, level, interval, scale, unit_features)
     _check(level, interval, scale)
-    if fit not in _kept:
-        _kept[fit] = lru_cache(_KEPT_SETTINGS)(partial(Predictor, proxy(fit)))
-    return _kept[fit](level, interval, scale).afresh()
+    return _kept(fit, level, interval, scale).afresh()
 
 
 def _add(

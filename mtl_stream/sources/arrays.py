@@ -31,7 +31,7 @@ from mtl_stream.sources.cells import CellError, numbers_of
 from mtl_stream.sources.cf import decode
 
 BOUNDS = ("bounds", "climatology")  # attributes that name a variable of cell bounds
-MAX_FEATURE_ARRAY_WIDTH = 256
+MAX_FEATURE_ARRAY_WIDTH = 256  # a longer axis is one of a grid, and no list of features
 _MOST_BLOCKS = 4  # a tile of up to this many blocks' rows is read whole, to spare copies
 
 Region: TypeAlias = tuple[slice, ...]

@@ -19,7 +19,7 @@ from mtl_stream.io.versions import Snapshot
 from mtl_stream.options import check_choice
 
 POSITION = "__position__"
-_PARTS_AT_ONCE = 4
+_PARTS_AT_ONCE = 4  # of lazy data: enough to share work, and few to hold
 
 # The rows of one task. It travels to a worker, so it holds addresses and not open files.
 Part: TypeAlias = Callable[[], Iterator[Block]]

@@ -30,7 +30,7 @@ _NUMBER_LIKE = re.compile(
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.]*(?:Z|[-+][\d:]+)?)?")
 _BAND = re.compile(r"\d+ ?\+|[<>]=? ?\d+|\d+ ?[-\u2013] ?\d+")
-_MOST_BANDS = 12
+_MOST_BANDS = 12  # with more values, one such as `3+` is a slip among numbers
 _DOTTED = re.compile(r"\d+\.\d\d?\.\d")  # dates and versions
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # A spreadsheet shows a number of twelve or more digits like this, and saves what it shows.

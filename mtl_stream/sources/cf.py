@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mtl_stream.columns.blocks import Coded, Column, Role, with_gaps
-from mtl_stream.columns.conversion import from_numpy
+from mtl_stream.columns.conversion import EXACT_IN_FLOAT, from_numpy
 from mtl_stream.errors import DataError
 from mtl_stream.sources.calendars import dates_of, from_cftime, step_of, whole_seconds
 
@@ -30,7 +30,6 @@ _DEFAULT_FILLS = {
     **{"u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2},
 }
 _NOT_A_TIME = np.iinfo(np.int64).min  # as xarray stores NaT
-_EXACT_IN_FLOAT = 2**53
 
 
 def with_defaults(attrs: Attrs, dtype: np.dtype, *, axis: bool, netcdf: bool) -> Attrs:
@@ -144,7 +143,7 @@ def _decode_numbers(stored: np.ndarray, attrs: Attrs, name: str, role: Role) -> 
     absent = _absent(values, stored.dtype, attrs, name)
     was = attrs.get(APPLIED, {}).get("dtype", stored.dtype)
     rounded = role == "id" and was.kind in "iu" and values.dtype.kind == "f"
-    if rounded and np.any(np.abs(values[~np.broadcast_to(absent, len(values))]) >= _EXACT_IN_FLOAT):
+    if rounded and np.any(np.abs(values[~np.broadcast_to(absent, len(values))]) >= EXACT_IN_FLOAT):
         raise DataError(
             f"xarray has rounded the long ids in {name!r} to floats. Pass the path, or open it "
             "with mask_and_scale=False."

@@ -17,7 +17,7 @@ from mtl_stream.sources.column_writer import ColumnWriter
 from mtl_stream.sources.opening import open_source
 from mtl_stream.sources.store_layout import ArrayFiles, chunk_rows, write_lookup, write_root
 
-_CHUNKS_IN_FLIGHT = 12
+_CHUNKS_IN_FLIGHT = 12  # keeps the writing threads busy, in about 12 MB
 
 
 @checked

@@ -29,9 +29,9 @@ from mtl_stream.sources.dialect import Dialect, sniff
 from mtl_stream.sources.file_bytes import TextFile, text_options
 
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
-_HEAD_BYTES = 1 << 18
-_BLOCK_BYTES = 1 << 21
-_LEAST_PART_BYTES = 1 << 24
+_HEAD_BYTES = 1 << 18  # holds the sampled rows, even of a wide table
+_BLOCK_BYTES = 1 << 21  # a smaller block costs more Python time than it saves in the cache
+_LEAST_PART_BYTES = 1 << 24  # a few hundredths of a second, which repays a task
 
 # Yields the text cells of some columns, for one stretch of a file.
 Batches: TypeAlias = Callable[[Sequence[str]], Iterator[pa.RecordBatch]]

@@ -11,7 +11,7 @@ from mtl_stream.errors import DataError
 from mtl_stream.sources.cells import decimal_mark, is_number_like
 
 _SEPARATORS = "\t;|,"
-SAMPLE_ROWS = 100
+SAMPLE_ROWS = 100  # that decide the layout and what each column holds
 _COMMENT = re.compile(r"#+(\s|$)")
 
 

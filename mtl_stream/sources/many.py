@@ -19,7 +19,7 @@ from mtl_stream.sources.csv_file import CsvSource
 
 UNIT = "unit"
 
-_SAMPLED_TABLES = 16
+_SAMPLED_TABLES = 16  # spread over the files, to tell what each column holds
 
 # Gives a column with one value for each table.
 Label = Callable[[Role], Column]

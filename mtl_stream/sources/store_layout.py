@@ -18,8 +18,8 @@ from mtl_stream.io.atomic import MARKER
 from mtl_stream.io.location import Location
 from mtl_stream.io.stores import time_units
 
-MAX_CHUNK_ROWS = 1 << 17
-_MIN_CHUNK_ROWS = 1 << 15
+MAX_CHUNK_ROWS = 1 << 17  # larger chunks leave the cache before they are summed
+_MIN_CHUNK_ROWS = 1 << 15  # smaller ones cost more to open than to read
 _BYTES_ACROSS = 48 << 20  # one chunk of every column, which is what a reading thread holds
 
 _LZ4 = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)

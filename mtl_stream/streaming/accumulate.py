@@ -20,7 +20,7 @@ from mtl_stream.summaries.cells import pivots
 from mtl_stream.summaries.combine import combine
 from mtl_stream.summaries.summaries import Summaries, require_for_units, stored_features
 
-MAX_FRACTIONAL_IDS = 50_000
+MAX_FRACTIONAL_IDS = 50_000  # more than any real list of coordinates or codes
 _ID_BYTES = (80, 250)  # to number and keep an id that is a number, and one that is text
 
 

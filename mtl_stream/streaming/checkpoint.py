@@ -15,8 +15,8 @@ from mtl_stream.streaming.records import facts
 from mtl_stream.streaming.shelf import Shelf
 from mtl_stream.streaming.steps import Keeper, Step, Work, grouped
 
-_MIN_PARTS, _MAX_PARTS = 16, 1024
-_PART_ROWS = 50_000_000
+_MIN_PARTS, _MAX_PARTS = 16, 1024  # little is lost in a crash, and the files stay few
+_PART_ROWS = 50_000_000  # at most about a minute's work, from the slowest source
 
 
 class Checkpoint(Keeper):

@@ -26,7 +26,7 @@ from mtl_stream.streaming.rows import Request, Rows
 from mtl_stream.summaries.cells import Cells, Piece, folded, joined, require_room, slabs
 from mtl_stream.summaries.summaries import Summaries, check_levels
 
-_CELL_BYTES = 500e6
+_CELL_BYTES = 500e6  # past this, sorting in memory gains little on a second pass
 _SORTING = 4  # slabs at once, each of which takes three times its size
 
 

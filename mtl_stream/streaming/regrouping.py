@@ -9,7 +9,7 @@ from mtl_stream.streaming.kernels import SIZES, add_rows
 
 _SAMPLE = 2048  # rows that show whether a block is interleaved
 _GOOD_RUN, _LEAST_RUN = 48, 12  # rows of a unit in a batch
-_MAX_BYTES = 32 << 20
+_MAX_BYTES = 32 << 20  # of a batch, which must stay in the cache to gain anything
 
 
 def batch_rows(units: np.ndarray, n_units: int, d: int) -> int:

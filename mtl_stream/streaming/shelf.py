@@ -28,10 +28,8 @@ class Shelf:
     def _names(self) -> list[str]:
         folder = self.folder
         with folder.guard("read", StoreError):
-            if folder.is_local and folder.fs.isdir(folder.path):
-                return [
-                    f"{folder.path}/{name}" for name in os.listdir(folder.path)
-                ]  # without details
+            if folder.is_local and folder.fs.isdir(folder.path):  # spares each file's details
+                return [f"{folder.path}/{name}" for name in os.listdir(folder.path)]
             return list(folder.entries())
 
     def _keys(self, paths: Iterable[str]) -> set[str]:
@@ -61,7 +59,7 @@ class Shelf:
                 self.folder.fs.rm_file(self._path(key))
 
         with self.folder.guard("delete from", StoreError):
-            list(map(delete, keys)) if self.folder.is_local else concurrently(delete, list(keys))
+            concurrently(delete, list(keys))
 
     def remove(self) -> None:
         """Delete every entry, but nothing that someone else has put in the folder."""

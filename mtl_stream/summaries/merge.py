@@ -28,13 +28,13 @@ def digest(summaries: Summaries) -> str:
     It covers the ids, the counts, and mixtures over units of all the moments. Those are rounded to
     about seven digits, far above the error of summing in another order.
     """
-    hashed = hashlib.sha256(summaries.count.astype("<i8").data)
+    running = hashlib.sha256(summaries.count.astype("<i8").data)
     for level in range(summaries.units.nlevels):
         ids = np.asarray(summaries.units.get_level_values(level))
         if ids.dtype.kind == "O":
-            hashed.update("\0".join(map(str, ids)).encode())
+            running.update("\0".join(map(str, ids)).encode())
         else:
-            hashed.update(ids.astype("<M8[us]" if ids.dtype.kind == "M" else "<f8").tobytes())
+            running.update(ids.astype("<M8[us]" if ids.dtype.kind == "M" else "<f8").tobytes())
 
     mix = 1 + np.arange(summaries.n_units) * 0.6180339887498949 % 1
     mix /= mix.sum()
@@ -48,8 +48,8 @@ def digest(summaries: Summaries) -> str:
         values = np.concatenate([np.log(spread), np.log(size), *scaled])
     # An irrational step keeps round numbers away from the edges of the rounding.
     steps = np.rint(values[np.isfinite(values)] * (np.pi * 1e6))
-    hashed.update(np.sort(steps).astype("<i8").data)
-    return hashed.hexdigest()[:32]
+    running.update(np.sort(steps).astype("<i8").data)
+    return running.hexdigest()[:32]
 
 
 def origins(snapshot: Snapshot, where: str | None) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ def test_new_units_belong_to_the_new_fit_alone(fit):
 def test_the_tables_go_with_the_fit():
     fit = mtl.fit(ROWS, SAMPLE.scenario.formula)
     fit.predict(NEW, interval=0.9)
-    kept = [predictor._kept[fit], matching._Directory.of(fit.units), fit]
+    kept = [predictor._kept(fit, "unit", 0.9, "response"), matching._Directory.of(fit.units), fit]
     kept = [weakref.ref(each) for each in kept]
     del fit
     gc.collect()
