@@ -22,6 +22,12 @@ class Case(NamedTuple):
     slope: str = ""  # a second fit groups on this term
     family: str = "gaussian"
 
+    @property
+    def label(self) -> str:
+        if self.name == "gapminder":
+            return f"{self.name}, {self.formula.partition(' ~')[0]}"
+        return self.name + f", {self.family}" * (self.family != "gaussian")
+
 
 CASES = [
     Case("sleepstudy", "Reaction ~ (1 + Days | Subject)", "Days"),
@@ -43,6 +49,11 @@ CASES = [
     Case("Penicillin", "diameter ~ sample + (1 | plate)"),
     Case("guImmun", "immun ~ kid2p + rural + (1 | comm)", "", "binomial"),
     Case("nclimdiv", "tavg ~ summer + fall + winter + pdsi + phdi + (1 + pcpn + zndx | division)"),
+    Case("BodyWeight", "weight ~ (1 + Time | Rat)"),
+    *(
+        Case("gapminder", f"{response} ~ (1 + decade | country)", "decade")
+        for response in ("log(pop)", "lifeExp", "log(gdpPercap)")
+    ),
 ]
 
 
@@ -53,7 +64,7 @@ def rows_of(name: str) -> pd.DataFrame:
     if name == "orangeJuice":
         prices = table[[f"price{brand}" for brand in range(1, 12)]].to_numpy()
         table["price"] = prices[np.arange(len(table)), table.brand - 1]
-    return table
+    return table.eval("decade = (year - 1980) / 10") if name == "gapminder" else table
 
 
 def halves(rows: pd.DataFrame, units: list[str]) -> list[pd.DataFrame]:
@@ -72,7 +83,7 @@ def study(case: Case, group_on: str | None) -> tuple[mtl.Fit, dict]:
     sizes = ", ".join(f"{size:,}" for size in fit.sizes[:_MOST_SIZES])
     is_parted = max(part.n_subgroups for part in parts) > 1
     return fit, {
-        "data": case.name + f", {case.family}" * (case.family != "gaussian"),
+        "data": case.label,
         "group_on": f"`{group_on}`" if group_on else "",
         "units": f"{fit.n_units:,}",
         "components": fit.n_components,
@@ -96,8 +107,10 @@ def main() -> None:
             fit, row = study(case, group_on)
             table.append(row)
             if options.plots:
-                name = f"{case.name}-{case.family}{'-slope' * bool(group_on)}"
+                name = case.label + ", slope" * bool(group_on)
                 Page(options.plots, False).figure(name, fit.plot.units())
+            if options.docs and (case.label, group_on) == ("gapminder, log(pop)", None):
+                Page(Path(), True).figure("countries", fit.plot.units())  # for the README
     Page(Path(), options.docs, "accuracy.md").table("real", markdown(table))
 
 
