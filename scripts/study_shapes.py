@@ -50,6 +50,16 @@ def by_shape(names, sizes, draws):
         yield row
 
 
+def satellites(draws):
+    for name in shapes.UNTUNED:
+        yield {"shape": name} | {
+            f"{size} of {n_units:,}": cell(
+                partial(shapes.satellite, name, n_units=n_units, size=size), 2, draws
+            )
+            for n_units, size in ((600, 25), (4000, 40))
+        }
+
+
 def by_panel(draws):
     for name in panels.PANELS:
         row = {"panel": name}
@@ -64,6 +74,7 @@ def main():
     studies = {
         "shapes": partial(by_shape, shapes.TUNED, (100, 600)),
         "untuned": partial(by_shape, shapes.UNTUNED, (100, 600)),
+        "satellites": satellites,
         "residuals": by_panel,
         "large": partial(by_shape, shapes.SHAPES, (LARGE,)),
     }

@@ -93,14 +93,14 @@ class _Landscape:
         self._precision = self._fitted.mean_precision / mixture.sigma2
         self._floor = _FINEST * np.linalg.pinv(self._precision, hermitian=True)
         self._psi = mixture.sigma2 * mixture.factor @ mixture.factor.T
+        self._metric = np.linalg.pinv(self._psi + self._floor, hermitian=True)
         self._counts = np.bincount(labels, minlength=mixture.n_subgroups)
         self._saddles, self._tested = self._find_saddles(), dict[bytes, tuple[float, float]]()
 
     def _find_saddles(self) -> np.ndarray:
         """Return (K, K) the lowest log density on the line between each two components' means."""
         gaps = self._mixture.alpha[:, None] - self._mixture.alpha
-        metric = np.linalg.pinv(self._psi + self._floor, hermitian=True)
-        squares, lowest = ((gaps @ metric) * gaps).sum(axis=2), np.inf
+        squares, lowest = ((gaps @ self._metric) * gaps).sum(axis=2), np.inf
         for t in np.linspace(0, 1, 17):
             far = (1 - t) * squares[:, None] + t * squares - t * (1 - t) * squares[:, :, None]
             logs = np.log(self._mixture.share + 1e-300) - far / 2
@@ -186,11 +186,19 @@ class _Landscape:
         if self._saddles[a, b] > min(peaks[one].max(), peaks[other].max()) + np.log(_SHALLOW):
             return 0.0, 1.0
         if (key := (one + 2 * other).tobytes()) not in self._tested:
-            self._tested[key] = self._test(one, other)
+            found = [self._test(one, other)]
+            if (one | other).sum() > 2:  # a skewed side's tail can hide a gap along its edge
+                gap = self._mixture.alpha[b] - self._mixture.alpha[a]
+                found.append(self._test(one, other, self._metric @ gap))
+            self._tested[key] = max(found)
         return self._tested[key]
 
-    def _test(self, one: np.ndarray, other: np.ndarray) -> tuple[float, float]:
-        """Look for a valley along the line from one side's mean, at 0, to the other's, at 1.
+    def _test(
+        self, one: np.ndarray, other: np.ndarray, reader: np.ndarray | None = None
+    ) -> tuple[float, float]:
+        """Look for a valley in t, which is 0 at one side's mean and 1 at the other's.
+
+        t is a multiple of `reader` (q,) times theta: by default the one that best parts the means.
 
         With theta = start + t line + u, where u is the part of the spread that lies across the
         line, each unit has a normal likelihood for t, whatever its size or rank.
@@ -199,15 +207,19 @@ class _Landscape:
         if sizes.min() < 2:
             return 0.0, 1.0
         (start, first), (end, second) = _moments(mixture, one), _moments(mixture, other)
-        line, pooled = end - start, (sizes[0] * first + sizes[1] * second) / sizes.sum()
+        pooled = (sizes[0] * first + sizes[1] * second) / sizes.sum()
         pooled += self._floor  # or a chance gap in a term that does not vary would set the line
-        reader = np.linalg.pinv(pooled, hermitian=True) @ line
-        reader /= reader @ line  # gives a theta's t
+        if reader is None:
+            reader = np.linalg.pinv(pooled, hermitian=True) @ (end - start)
+        if (length := reader @ (end - start)) <= 0:
+            return 0.0, 1.0
+        reader = reader / length
+        variance = reader @ pooled @ reader
+        line = pooled @ reader / variance
         forms = self._forms.take(np.flatnonzero((one | other)[self._labels]))
         weighted = forms.weigh(square_root(pooled / mixture.sigma2))
         precision = np.maximum(line @ (line @ weighted.precision), 1e-12 * mixture.sigma2)
         t = line @ weighted.scores(start[:, None], mixture.beta) / precision
-        variance = reader @ pooled @ reader
         noise = np.maximum(mixture.sigma2 / precision - variance, 0.0)
 
         left, right = (

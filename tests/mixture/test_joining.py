@@ -8,8 +8,9 @@ from sklearn.metrics import adjusted_rand_score
 import mtl_stream as mtl
 from mtl_stream.fitting.members import Members, Purpose
 from mtl_stream.mixed.evidence import gather_evidence
+from tests.support import public
 from tests.support.panels import FORMULA, simulate
-from tests.support.shapes import scatter
+from tests.support.shapes import satellite, scatter
 
 
 def said(fit):
@@ -117,3 +118,23 @@ def test_max_subgroups_joins_whole_subgroups(options):
     fit = mtl.fit(truth.data, FORMULA, max_subgroups=2, **options)
     assert fit.n_subgroups == 2
     assert pd.crosstab(truth.labels, fit.labels.to_numpy()).max(axis=1).min() >= 49
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gap_along_the_edge_of_a_skewed_population_is_seen(seed):
+    truth = satellite("lognormal", seed, 600, 25)
+    fit = mtl.fit(truth.data, FORMULA)
+    assert fit.sizes.tolist() == pytest.approx([575, 25], abs=2)
+
+
+def test_real_subgroups_follow_what_the_fit_never_saw():
+    rats = public.load("BodyWeight")
+    fit = mtl.fit(rats, "weight ~ (1 + Time | Rat)")
+    assert adjusted_rand_score(fit.labels, rats.groupby("Rat").Diet.first() == 1) == 1
+
+    rows = public.load("gapminder")
+    fit = mtl.fit(rows, "log(pop) ~ (1 + year | country)")
+    european = rows.groupby("country").continent.first() == "Europe"
+    assert fit.n_subgroups == 2
+    assert european[fit.labels == 1].mean() > 0.7
+    assert european[fit.labels == 0].mean() < 0.05

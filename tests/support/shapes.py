@@ -73,10 +73,24 @@ def scatter(shape, seed, n_units, n_subgroups, n_rows=20):
 
     In "spreads" their deviations are 0.3, 1 and 1.6.
     """
-    rng, unit = np.random.default_rng(seed), np.repeat(np.arange(n_units), n_rows)
+    rng = np.random.default_rng(seed)
     labels, alpha = rng.permutation(n_units) % n_subgroups, CENTRES[:n_subgroups]
     spread = np.array([0.3, 1, 1.6])[labels, None] if shape == "spreads" else 1
     theta = alpha[labels] + spread * effects(shape, rng, n_units)
+    return _planted(rng, labels, alpha, theta, n_rows)
+
+
+def satellite(shape, seed, n_units, size):
+    """Return one population, and `size` units that lie 2 deviations beyond an edge of it."""
+    rng, labels = np.random.default_rng(seed), 1 * (np.arange(n_units) < size)
+    theta, centre = effects(shape, rng, n_units), np.full(2, rng.uniform(-1, 2.5))
+    centre[seed % 2] = np.quantile(theta[:, seed % 2], 0.002) - 2
+    theta[:size] = rng.normal(centre, 0.3, (size, 2))
+    return _planted(rng, labels, np.array([np.zeros(2), centre]), theta, 20)
+
+
+def _planted(rng, labels, alpha, theta, n_rows):
+    unit = np.repeat(np.arange(len(labels)), n_rows)
     z, x1, x2, noise = rng.normal(size=(4, len(unit)))
     y = theta[unit, 0] + theta[unit, 1] * z + BETA[0] * x1 + BETA[1] * x2 + noise
     rows = pd.DataFrame({"unit": unit, "z": z, "x1": x1, "x2": x2, "y": y})
