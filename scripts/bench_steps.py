@@ -93,6 +93,7 @@ def sources(options):
         "Zarr from `convert`": folder / "rows.zarr",
         "Parquet": folder / "rows.parquet",
         "CSV": folder / "rows.csv",
+        "CSV, as `polars.scan_csv(path)`": pl.scan_csv(folder / "rows.csv"),
         "NetCDF": folder / "rows.nc",
         "pandas": frame,
         "Polars": pl.from_arrow(table),
@@ -105,8 +106,9 @@ def sources(options):
         ours, summaries = best_of(lambda data=data: mtl.summarize(data, case.formula))
         np.testing.assert_allclose(summaries.cross, expected.cross, atol=1e-7)
         peers = {"DuckDB": "", "Polars": ""}
-        if name in ("Parquet", "CSV", "pandas", "Polars", "Arrow"):
-            peers = _against(ours, _peers(case, data, summaries))
+        if name.startswith(("Parquet", "CSV", "pandas", "Polars", "Arrow")):
+            theirs = inputs["CSV"] if name.startswith("CSV") else data
+            peers = _against(ours, _peers(case, theirs, summaries))
         rows.append({"source": name, "summarize": seconds(ours), **peers})
     return rows
 
