@@ -25,7 +25,7 @@ from mtl_stream.model.means import Means
 from mtl_stream.model.record import Model
 from mtl_stream.model.unit_features import Coding, by_ids, rows_of
 
-_MOST_SEARCHES = 4  # where further effects and the subgroups each depend on the other
+_MOST_SEARCHES = 12  # where further effects and the subgroups each depend on the other
 
 
 def fit_model(supplier: Supplier, options: FitOptions) -> Model:

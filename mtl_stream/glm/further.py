@@ -17,6 +17,7 @@ from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.fitting.further import FurtherSupplier
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.glm.estimates import Centre, change_of
 from mtl_stream.glm.passes import RowModel
 from mtl_stream.glm.supplier import GlmSupplier, dispersions
@@ -26,11 +27,14 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixed.sandwich import Errors
 from mtl_stream.mixture.likelihood import Mixture
+from mtl_stream.mixture.search import price as price_of
 from mtl_stream.model.further import LevelEffects
 from mtl_stream.model.solution import Solution
 from mtl_stream.streaming.rows import Rows
 
-_SETTLED = 0.01  # the effects' root mean square move in a turn, in their standard errors
+# The effects' root mean square move, in their standard errors: at which the turns end, and past
+# which the search is made again.
+_SETTLED, _MOVED = 0.01, 0.05
 _MOST_TURNS = 25  # several times what a fit takes
 _LONGEST = 2.0  # a step in eta, within which the working response is a fair guide
 
@@ -67,6 +71,8 @@ def _sum_levels(
 class FurtherGlmSupplier(GlmSupplier):
     _effects: tuple[LevelEffects, ...] = ()
     _unsettled = ""
+    _of_one = True  # the effects are those of one subgroup
+    _rival: Grouping | None = None  # a mixture that lost narrowly, given those
 
     def _linear(self, link: Link | None, members: Members, psi: Any) -> _Linear:
         """Fit the linear model of the working response."""
@@ -105,12 +111,12 @@ class FurtherGlmSupplier(GlmSupplier):
         self._effects = effects
         self.use_effects(effects)
 
-    def _moved(self, effects: tuple[LevelEffects, ...]) -> bool:
+    def _moved(self, effects: tuple[LevelEffects, ...], least: float) -> bool:
         steps = [
             np.mean(((new.values - old.values) / np.maximum(new.errors, 1e-6)) ** 2)
             for new, old in zip(effects, self._effects, strict=True)
         ]
-        return max(steps, default=0.0) > _SETTLED**2
+        return max(steps, default=0.0) > least**2
 
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
         self._options, one = options, np.zeros(self.sample.n_units, int)
@@ -121,18 +127,42 @@ class FurtherGlmSupplier(GlmSupplier):
         for _ in range(_MOST_TURNS):
             prepared, one = super().prepare(options), np.zeros(self.sample.n_units, int)
             linear = self._at(super().settle(one, Purpose())[0]).joint
-            if not self._moved(linear.further):
+            if not self._moved(linear.further, _SETTLED):
                 return prepared
             self._take(linear.further)
             options = replace(options, noise="common")  # wild rows are sought once
         self._unsettled = "The search for the further effects"
         return super().prepare(options)
 
+    def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
+        """Note any mixture that gains half of its price, where one subgroup wins.
+
+        The effect of a small level that units are nested in then holds part of their subgroups'
+        means, and so hides most of that gain.
+        """
+        found, (evidence, known, _) = super().rescore(found), self._prepared
+        criterion, self._rival = found.criterion, None
+        ranked = sorted(criterion, key=criterion.__getitem__)[:2]
+        if len(ranked) == 2 and ranked[0] == 1 and any(each.nested for each in self._effects):
+            one, rival = (found.groupings[size] for size in ranked)
+            if isinstance(one, Mixture) and isinstance(rival, Mixture):
+                dearer = price_of(rival, evidence.forms, known) - price_of(
+                    one, evidence.forms, known
+                )
+                self._rival = rival if criterion[ranked[1]] - criterion[1] < dearer / 2 else None
+        return found
+
     def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
-        if not (self._effects and isinstance(grouping, Mixture) and grouping.n_subgroups > 1):
+        """Take a step in the effects, given the mixture. They were first those of one subgroup."""
+        if self._of_one and self._rival is not None:
+            grouping = self._rival
+        if not (self._effects and isinstance(grouping, Mixture)):
             return None
+        if self._of_one and grouping.n_subgroups == 1:
+            return None
+        self._of_one = False
         effects = self._at(super().settle(grouping, Purpose())[0]).joint.further
-        if not self._moved(effects):
+        if not self._moved(effects, _MOVED):
             return None
         self._take(effects)
         return super().prepare(replace(self._options, noise="common"))

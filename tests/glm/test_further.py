@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import minimize
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
 
 import mtl_stream as mtl
 from tests.support import factors, public
@@ -123,3 +123,14 @@ def test_what_these_families_refuse():
     )
     with pytest.raises(mtl.ModelError, match="levels of time that the fit has not seen"):
         fit.with_units(rows.query("unit == 0"))
+
+
+def test_the_effects_of_small_schools_do_not_hide_subgroups():
+    drawn = factors.schools(3, n_schools=50, n_children=4, n_rows=6)
+    y = np.random.default_rng(3).binomial(20, expit(drawn.data["mean"] / 2 - 1))
+    formula = drawn.formula.replace("y ~", "cbind(y, 20 - y) ~")
+    fit = mtl.fit(drawn.data.assign(y=y), formula, family="binomial")
+    assert fit.n_subgroups > 1
+    truth = drawn.labels[fit.units.get_level_values("child")]
+    shares = pd.crosstab(truth, fit.labels.to_numpy(), normalize="index")
+    assert (shares.max(axis=1) > 0.75).all()
