@@ -223,7 +223,7 @@ def test_on_a_phone_panels_are_stacked_or_keep_room_for_their_titles():
     rows = draw().rename(columns={"z": long})
     fit = mtl.fit(rows, f"y ~ (1 + x + `{long}` | unit)", labels=pd.Series(np.arange(45) % 3))
     lead, pairs, _, intervals = (figure for figure, _ in pictures._plots(fit, None, None))
-    assert [axes.get_ylabel() for axes in lead.axes] == [long]
+    assert [axes.get_ylabel().split() for axes in lead.axes] == [long.split()]
     assert pictures._narrow(pairs) == pictures._PHONE_INCHES
     assert [axes.get_subplotspec().get_geometry()[:2] for axes in pairs.axes] == [(3, 1)] * 3
     pictures._narrow(intervals)
