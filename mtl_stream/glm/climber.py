@@ -18,6 +18,7 @@ MAX_PASSES = 40  # twice what separation, the slowest case, takes
 # In standard errors. A unit that is torn between subgroups, or rows between bins, can keep the
 # stand-ins from settling. The second bound then does, once passes no longer shrink their error.
 _SETTLED, _STALLED = 0.02, 0.2
+_ROUGH = 3.0  # times the mean squared distance of a sample's optimum, which is seldom further
 _SHRINKING = 0.8  # the slowest real progress, along a separated term, leaves 0.6 of it a pass
 
 
@@ -58,7 +59,8 @@ class Climber:
         """
         (whole, inliers), converged = of or (objective.problem, None), True
         n_units = len(whole.panel.count)
-        close = n_units * len(objective.best.x) / sampled.SAMPLE if rough else tolerance(n_units)
+        of_a_sample = n_units * len(objective.best.x) / sampled.SAMPLE
+        close = _ROUGH * of_a_sample if rough else tolerance(n_units)
 
         def climb() -> Integral:
             nonlocal objective, whole, converged
