@@ -96,17 +96,15 @@ class Fit(Model):
         31
         """
         reading, table = pick(Reading, locals()), transfer.features_of(self, unit_features)
-        if self.time and table is not None:
-            raise ModelError("With a time, with_units takes no unit_features. Fit again with them.")
         with finishing(checkpoint, storage_options):
             if self.family != "gaussian":
                 with self._open_others(data, family, reading) as glm:
                     if isinstance(glm, TimedGlmSupplier):
-                        return Fit.of(glm.update(self))
+                        return Fit.of(glm.update(self, table))
                     return Fit.of(transfer.add_units(self, glm.sample, glm.assign(self), table))
             summaries = self._summaries(data, reading)
             if self.time:
-                return Fit.of(updating.with_rows(self, summaries))
+                return Fit.of(updating.with_rows(self, summaries, table))
             supplier = SummarySupplier(summaries, self.design, Stages())
             return Fit.of(transfer.add_units(self, supplier.sample, supplier.assign(self), table))
 

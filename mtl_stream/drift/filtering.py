@@ -1,31 +1,28 @@
 """From cells in time to moments of independent rows, which every estimator can take as they are.
 
-The effects of the periods are first taken out of each column of x and y, as if they were fixed.
-Each unit's rows are then filtered for its drift. A term that varies only between periods is then
-estimated from the series of their effects, which comes back as a prior. Any other is estimated
-within periods alone, so that it may follow the shared effect without bias.
+The effects of the periods are taken out of each column of x and y, and each unit's rows are then
+filtered for its drift. A term that varies only between periods is estimated from the series of
+their effects, which comes back as a prior. Any other is estimated within periods alone, so that it
+may follow the shared effect without bias.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh
+from scipy.linalg import block_diag, eigh
 
-from mtl_stream.drift.law import fit_law
-from mtl_stream.drift.shared import Shared, fit_shared
-from mtl_stream.drift.timeline import Law, Timeline
-from mtl_stream.mixed.basis import Basis
-from mtl_stream.mixed.evidence import Evidence, gather_evidence
-from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
+from mtl_stream.drift.columns import Columns
+from mtl_stream.drift.search import Found
+from mtl_stream.drift.series import fit_shared
+from mtl_stream.drift.shared import Shared
+from mtl_stream.drift.timeline import Law
 from mtl_stream.summaries.moments import Moments, mixed_pairs
 
-# The law is estimated from about this many rows, but from at least this many units.
-_SAMPLE_ROWS, _FEWEST_UNITS = 50_000, 40
-# Of a column's squares. It holds those that only periods tell apart, until their series does.
-_RIDGE = 1e-9
-_BETWEEN = 1e-7  # a combination of columns with less of its squares within periods has none there
-_CLOSE = 1e-3  # in the deviance
+# A combination of columns with less of its squares within periods, as a trend has, would have over
+# 30 times the error if it were estimated from those alone.
+_BETWEEN = 1e-3
+_FIRM = 100.0  # times the weight of all rows holds the effect's mean, and adds 1% to their variance
 
 
 class Filtered(NamedTuple):
@@ -47,119 +44,76 @@ def _between_only(series: np.ndarray, weight: np.ndarray, within: np.ndarray) ->
     return np.vstack([whole @ rest @ rest.T @ series[:-1], series[-1] - held @ series[:-1]])
 
 
-class Filter:
-    """`solved` (k, L) has the effects in each centred column of z, x and y, were they all fixed.
+def _within(columns: Columns, gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, float, float]:
+    """Return the products of x, e and y less their regressions on z, and those slopes.
 
-    `penalty` (k, k) is what the random ones among them, but the periods, cost by their variances.
-    Only the effects in z that they span are left free, as columns e. A unit counts by its `weight`,
-    and `sigma2` may be known.
+    With them come the mean square of the residuals, and the number of rows.
     """
+    q, units = columns.basis.q, np.flatnonzero(columns.weight > 0)
+    evidence = columns.evidence(gram[units], units, columns.weight[units], 0.0)
+    fitted, basis = columns.fit(evidence, np.ones((1, len(units)))), evidence.basis
+    weighted, back = evidence.forms.weigh(fitted.factor), np.linalg.inv(basis.matrix)
+    products = np.zeros((len(back),) * 2)
+    products[:q], products[q:, q:] = weighted.units.sum(axis=2), weighted.pooled
+    products[q:, :q] = products[:q, q:].T
+    products = back.T @ products @ back
+    slopes = np.linalg.solve(products[:q, :q], products[:q, q:])
+    within = products[q:, q:] - products[q:, :q] @ slopes
+    return within, slopes, fitted.sigma2 / basis.y_scale**2, evidence.forms.n_rows
 
-    def __init__(
-        self,
-        timeline: Timeline,
-        moments: Moments,
-        basis: Basis,
-        solved: np.ndarray,
-        penalty: np.ndarray,
-        weight: np.ndarray,
-        sigma2: float | None,
-    ) -> None:
-        self._sigma2 = sigma2
-        self._timeline, self._moments, self._basis, self._weight = timeline, moments, basis, weight
-        q, k = basis.q, len(solved)
-        scaled = basis.matrix[:q, :q].T @ solved[:q]
-        values, vectors = np.linalg.eigh(scaled @ scaled.T)
-        kept = values > 1e-10 * max(values[-1], 1.0)
-        free = (basis.matrix[:q, :q] @ vectors[:, kept] / np.sqrt(values[kept])).T
-        # From [z x y] to [x e y].
-        order = np.insert(
-            np.eye(k)[q:], [k - q - 1] * len(free), np.pad(free, ((0, 0), (0, k - q))), 0
-        )
-        self._is_e = np.count_nonzero(order[:, :q], axis=1) > 0
-        self._taken, self._penalty = order @ solved, order @ penalty @ order.T
-        mix = np.vstack([np.eye(q, k), ~self._is_e[:, None] * order])
-        self._loadings = mix @ timeline.table.centred(basis)
-        self._effects = np.vstack([0 * solved[:q], -self._taken])
-        self._series = timeline.table.split(self._taken)[-1][:, 0]
-        self._folded = timeline.lost_in_folding(moments, basis, mix.T)
 
-    def _evidence(self, gram: np.ndarray, units: np.ndarray, weight: np.ndarray) -> Evidence:
-        r, own = len(self._loadings), self._moments.take(units)
-        squares = (
-            self._series**2
-            @ self._timeline.sizes[1]
-            * own.weight.sum()
-            / self._moments.weight.sum()
-        )
-        moments = replace(
-            own,
-            common=own.common + ("the periods",) * int(self._is_e.sum()),
-            columns=np.arange(r),
-            mean=np.zeros((len(units), r)),
-            cross=(gram + self._folded[units]) * weight[:, None],
-            prior=np.diag(np.append(_RIDGE * squares[:-1], 0.0)),
-        )
-        return gather_evidence(moments)
+def _less(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return `columns` (r, T) less their regressions on `others` (s, T)."""
+    return columns - np.linalg.lstsq(others.T, columns.T)[0].T @ others
 
-    def _fit(self, evidence: Evidence, membership: np.ndarray) -> MixedFit:
-        known = Known(None, self._sigma2 and self._sigma2 * evidence.basis.y_scale**2, False)
-        return fit_mixed(evidence.forms, membership, known, tolerance=_CLOSE)
 
-    def fit_law(
-        self, precision: np.ndarray, membership: np.ndarray, start: Law | None = None
-    ) -> Law:
-        """`precision` (M,) is one over each unit's noise, and `membership` is (S, M)."""
-        usable = np.flatnonzero(self._weight == 1)
-        size = max(int(_SAMPLE_ROWS / self._timeline.unit_rows().mean()), _FEWEST_UNITS)
-        units = np.sort(np.random.default_rng(0).permutation(usable)[:size])
+def _from_series(
+    columns: Columns, shared: Shared, series: np.ndarray, sigma2: float, used: float
+) -> np.ndarray:
+    """Return (r, r) the products of `series` (r, T), to be added to those of the rows."""
+    (rows, weight), prior = columns.timeline.sizes, np.zeros((len(series),) * 2)
+    white = shared.whitened(np.vstack([series, np.ones(len(rows))]))
+    white, level = white[:-1], white[-1:]
+    if columns.basis.intercept >= 0:
+        # A slow drift cannot be told from the level, so the effect averages zero over the rows.
+        white, mean = _less(white, level), series @ rows / rows.sum()
+        prior = _FIRM * weight.sum() * np.outer(mean, mean)
+    # What shrinking the effects left in the rows must not count twice.
+    white[-1:] -= (1 - np.sqrt(used / len(rows))) * _less(white[-1:], white[:-1])
+    return prior + sigma2 * white @ white.T
 
-        def deviance(gram: np.ndarray) -> float:
-            evidence = self._evidence(gram, units, precision[units])
-            fitted = self._fit(evidence, membership[:, units])
-            return -2 * fitted.loglik(evidence.basis, evidence.forms.n_rows, 0.0)
 
-        return fit_law(self._timeline.sample(self._loadings, self._effects, units), deviance, start)
+def filtered(columns: Columns, found: Found, penalty: np.ndarray) -> Filtered:
+    """`penalty` (k, k) is what the random effects, but the periods', cost by their variances."""
+    timeline, is_e, q, law = columns.timeline, columns.is_e, columns.basis.q, found.law
+    gram = timeline.gram(law, columns.loadings, columns.effects(found.solved))
+    within, slopes, square, n_rows = _within(columns, gram)
+    left = max(1 - found.used / n_rows, 1 / n_rows)
+    sigma2 = columns.sigma2 or square / left
+    penalty = sigma2 * columns.order @ penalty @ columns.order.T
+    within += penalty
 
-    def apply(self, law: Law) -> Filtered:
-        timeline, moments, is_e, q = self._timeline, self._moments, self._is_e, self._basis.q
-        gram, units = (
-            timeline.gram(law, self._loadings, self._effects),
-            np.flatnonzero(self._weight > 0),
-        )
-        evidence = self._evidence(gram[units], units, self._weight[units])
-        forms, basis = evidence.forms, evidence.basis
-        fitted = self._fit(evidence, np.ones((1, len(units))))
-        weighted, back = forms.weigh(fitted.factor), np.linalg.inv(basis.matrix)
-        products = np.zeros((len(back),) * 2)
-        products[:q], products[q:, q:] = weighted.units.sum(axis=2), weighted.pooled
-        products[q:, :q] = products[:q, q:].T
-        products = back.T @ products @ back
-        slopes = np.linalg.solve(products[:q, :q], products[:q, q:])
-        within = products[q:, q:] - products[q:, :q] @ slopes
-
-        rows, weight = timeline.sizes
-        left = max(1 - len(rows) * self._series.any() / forms.n_rows, 1 / forms.n_rows)
-        sigma2 = self._sigma2 or fitted.sigma2 / basis.y_scale**2 / left
-        # A period that only some of the units are in also holds how their drifts differ from all.
-        noise = sigma2 * (1 / weight + law.ratio * np.maximum(1 / rows - 1 / len(gram), 0))
-        within += self._penalty * sigma2
-        series = _between_only(self._series, weight, within)
-        shared = fit_shared(timeline.spans, series, noise, within / sigma2)
-        white = shared.whitened(series)
-        within += (prior := sigma2 * white @ white.T)
-
-        inverse, mix = np.linalg.inv(within[np.ix_(is_e, is_e)]), np.eye(len(is_e))[:, ~is_e]
-        mix[is_e] = -inverse @ within[np.ix_(is_e, ~is_e)]
-        k, whole = len(moments.columns), np.zeros((len(back), len(moments.columns)))
-        whole[:q, :q], whole[q:, q:] = np.eye(q), mix
-        filtered = replace(
-            moments,
-            columns=np.arange(k),
-            mean=np.zeros((len(gram), k)),
-            cross=mixed_pairs(gram + self._folded, whole),
-            origin=(self._basis.centre, self._basis.intercept),
-            prior=mix.T @ (prior + self._penalty * sigma2) @ mix,
-        )
-        shift = slopes[:, is_e] @ inverse @ slopes[:, is_e].T
-        return Filtered(filtered, law, shared, mix.T @ self._taken, shift)
+    (rows, weight), n_units, solved = timeline.sizes, len(gram), found.solved.copy()
+    solved[-1, timeline.periods] += found.shown
+    # A period that only some of the units are in also holds how their drifts differ from all.
+    drifts = law.ratio / rows if found.drifts is None else found.drifts / left
+    noise = sigma2 * (1 / weight + drifts * timeline.absent)
+    own = np.array([sigma2 * law.ratio / n_units, law.reach])
+    series = _between_only(columns.series(solved), weight, within)
+    shared = fit_shared(timeline.spans, series, noise, own, within / sigma2)
+    prior = _from_series(columns, shared, series, sigma2, found.used)
+    within += prior
+    among = np.ix_(is_e, is_e)
+    mix = np.eye(len(is_e))[:, ~is_e]
+    mix[is_e] = -np.linalg.solve(within[among], within[np.ix_(is_e, ~is_e)])
+    k = len(solved)
+    moments = replace(
+        columns.moments,
+        columns=np.arange(k),
+        mean=np.zeros((n_units, k)),
+        cross=mixed_pairs(gram + columns.folded, block_diag(np.eye(q), mix)),
+        origin=(columns.basis.centre, columns.basis.intercept),
+        prior=mix.T @ (prior + penalty) @ mix,
+    )
+    shift = slopes[:, is_e] @ np.linalg.solve(within[among], slopes[:, is_e].T)
+    return Filtered(moments, law, shared, mix.T @ columns.order @ solved, shift)

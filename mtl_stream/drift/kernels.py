@@ -75,6 +75,25 @@ def whiten(
 
 
 @kernel
+def unwhiten(one: np.ndarray, steps: np.ndarray, white: np.ndarray) -> np.ndarray:
+    """Turn innovations `white` (r, n) into V^-1 times their columns. Return V^-1's diagonal.
+
+    This is the filter transposed. A unit's first row has no decay, so nothing passes to another.
+    """
+    diagonal, later, told = np.empty(len(one)), np.zeros(len(white)), 0.0
+    for row in range(len(one) - 1, -1, -1):
+        decay, gain, scale = steps[0, row], steps[1, row], steps[2, row]
+        kept, seen = decay * (1.0 - gain * one[row]), decay * one[row] * scale
+        diagonal[row] = scale * scale + gain * gain * told
+        told = seen * seen + kept * kept * told
+        for j in range(len(white)):
+            value = white[j, row]
+            white[j, row] = scale * value + gain * later[j]
+            later[j] = kept * later[j] - seen * value
+    return diagonal
+
+
+@kernel
 def smooth(
     chunk: Any,
     ratio: float,

@@ -1,6 +1,6 @@
 """Cells in order of time, and the periods in which all units share an effect."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,11 +15,11 @@ from mtl_stream.summaries.moments import Moments, mixed_pairs, pair_places
 
 TIME = 1  # the row of a piece's keys that holds it
 _CHUNK_VALUES = 1 << 17  # so that a chunk's columns stay in the cache
-# An effect for each time of few rows would take in the units' drifts. So times are joined into
-# periods of `FULL_PERIOD` rows, if they average fewer than the first number. The second holds where
-# they have shocks of their own, which joining would leave to bias the terms that follow them.
-_SHARED_ROWS, _SHOCKED_ROWS, FULL_PERIOD = 8.0, 1.5, 32
-_EVIDENT = 1.645  # standard errors: a test at 5%, since either mistake is costly
+# With fewer rows at an average time, an effect for each would leave under a fifth of the rows to
+# estimate beta. A run of times then makes a period.
+_FEWEST_ROWS = 1.25
+# The rows of a run, whose mean effect takes 3% of them. Small data still get the second number.
+_RUN_ROWS, _FEWEST_RUNS = 32, 8
 
 Result = TypeVar("Result")
 
@@ -60,6 +60,14 @@ def whiten(
     return steps
 
 
+def in_runs(rows: np.ndarray) -> np.ndarray:
+    """Return the run of each of consecutive times, which have these numbers of `rows`."""
+    rows = np.minimum(rows, _RUN_ROWS)
+    before = rows.cumsum() - rows
+    size = np.clip(before[-1] // _FEWEST_RUNS, 1, _RUN_ROWS)
+    return np.unique(before // size, return_inverse=True)[1]
+
+
 class _WithPeriods(Sequence[Piece]):
     """Pieces with one more key. They may be on disk, so it is added as they are read."""
 
@@ -74,32 +82,6 @@ class _WithPeriods(Sequence[Piece]):
         return Piece(np.vstack([keys, self._period[keys[TIME]]]), values)
 
 
-def _have_shocks(table: Table, period: np.ndarray) -> bool:
-    """Test that responses at one time are alike, beyond their unit's mean and their `period`'s."""
-
-    def cells() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for (keys, values), starts in zip(table.pieces, table.starts, strict=True):
-            weight, y = values[0] ** 2, values[0] * (table.loadings[-1] @ values)
-            mean = np.add.reduceat(y, starts[:-1]) / np.add.reduceat(weight, starts[:-1])
-            held = weight > 0
-            yield keys[TIME, held], y[held] / weight[held] - mean.repeat(np.diff(starts))[held]
-
-    def sums(centre: np.ndarray, *powers: int) -> np.ndarray:
-        found = np.zeros((len(powers), len(period)))
-        for time, y in cells():
-            found += [np.bincount(time, (y - centre[time]) ** n, len(period)) for n in powers]
-        return found
-
-    count, total = sums(np.zeros(len(period)), 0, 1)
-    size = np.maximum(np.bincount(period, count), 2)[period]
-    first, second, fourth = sums(np.bincount(period, total)[period] / size, 1, 2, 4)
-    # The products of each time's pairs of rows, with what centring took from them.
-    products = first**2 - second + second * (count - 1) / (size - 1)
-    share = (np.bincount(period)[period] > 1) / np.maximum(count, 1)
-    variance = 2 * share**2 @ np.maximum(second**2 - fourth, 0)
-    return bool(share @ products > _EVIDENT * np.sqrt(variance))
-
-
 @dataclass(frozen=True, eq=False)
 class Timeline:
     table: Table  # whose last factor is the period
@@ -108,10 +90,8 @@ class Timeline:
     sizes: np.ndarray  # (2, T) its number of rows, and its weight
 
     @classmethod
-    def of(
-        cls, table: Table, times: np.ndarray, scale: float = 1.0, *, known: bool = False
-    ) -> "Timeline":
-        """The period's effect is random, on this `scale`. A `known` drift cannot hide in it."""
+    def of(cls, table: Table, times: np.ndarray, scale: float = 1.0) -> "Timeline":
+        """The period's effect is random, on this `scale`."""
         sizes = np.sum(
             table.run(
                 lambda cells, out: kernels.tally(cells[0][TIME], cells[1][0], out),
@@ -120,19 +100,29 @@ class Timeline:
             axis=0,
         )
         key, spans = TIME, np.array([times, times])
-        before, rows = sizes[0].cumsum() - sizes[0], sizes[0].mean()
-        _, firsts, period = np.unique(
-            before // np.clip(before[-1] // 8, 1, FULL_PERIOD), True, True
-        )
-        if rows < _SHOCKED_ROWS or (
-            rows < _SHARED_ROWS and not known and not _have_shocks(table, period)
-        ):
+        if sizes[0].mean() < _FEWEST_ROWS:
+            period = in_runs(sizes[0])
+            firsts = np.flatnonzero(np.diff(period, prepend=-1))
             spans = times[np.array([firsts, np.append(firsts[1:], len(times)) - 1])]
             key, sizes = len(table.pieces[0].keys), np.add.reduceat(sizes, firsts, axis=1)
             table = replace(table, pieces=_WithPeriods(table.pieces, period.astype(np.int32)))
         one, free = np.eye(1, table.loadings.shape[1]), np.ones(spans.shape[1], bool)
         factor = Factor(key, one, free, np.full((1, 1), scale))
         return cls(replace(table, factors=[*table.factors, factor]), times, spans, sizes)
+
+    @property
+    def periods(self) -> slice:
+        """The places of their effects among all."""
+        return slice(self.table.ends[-2], None)
+
+    @property
+    def absent(self) -> np.ndarray:
+        """(T,) the share of the units that a period lacks, if each has one row in it."""
+        return np.maximum(1 - self.sizes[0] / len(self.table.place), 0.0)
+
+    def period(self, chunk: Chunk) -> np.ndarray:
+        """Return (n,) that of each row."""
+        return self.spans[1].searchsorted(chunk.times)
 
     def unit_rows(self) -> np.ndarray:
         """Return the number of rows of each of the cells' units."""

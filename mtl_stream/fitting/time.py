@@ -6,9 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from mtl_stream.drift.filtering import Filter, Filtered
+from mtl_stream.drift.columns import Columns
+from mtl_stream.drift.filtering import Filtered, filtered
+from mtl_stream.drift.search import Found, Search
 from mtl_stream.drift.states import Drift, follow
-from mtl_stream.drift.timeline import FULL_PERIOD, Ends, Law, Timeline
+from mtl_stream.drift.timeline import Ends, Timeline
 from mtl_stream.errors import ModelError
 from mtl_stream.fitting.cautions import about_levels
 from mtl_stream.fitting.estimate import Fitted, fit_units
@@ -30,6 +32,8 @@ from mtl_stream.streaming.rows import Fences
 from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
+# Periods of more rows take under 1% of the units' drifts, so their first effects are kept.
+_FULL_PERIOD = 100
 _SLOW = 0.1  # of the data's span. A shorter reach cannot be taken for a unit's level
 _SAME_LAW = 1.3  # a law whose numbers are within this factor would not change the search
 
@@ -74,39 +78,42 @@ class TimeSupplier(FurtherSupplier):
             )
         self._filtered = None
         super().prepare(options)
-        (point, part), weighing = self.levels.first, self._prepared[2]
-        trust, self._precision = np.zeros(self.sample.n_units), self._prepared[0].weight
-        trust[self._intact] = weighing.units.trust[self._intact] if weighing else 1.0
         assert self.levels.timeline is not None
         self._timeline: Timeline = replace(self.levels.timeline, table=self.levels.table)
+        rows, n_rows = self._timeline.sizes[0], self.sample.n_rows
+        with self.stages.measure("drift"):
+            solved, self._penalty = self._first_effects()
+            search, is_thin = self._new_search(solved), rows.mean() < _FULL_PERIOD
+            shared = self._filter(search.in_turn() if is_thin else search.once()).shared
+            if is_thin and shared.is_none:  # effects that are not there would only use up rows
+                solved[:, self._timeline.periods] = 0.0
+                self._filter(self._new_search(solved).once())
+        further = max(self.levels.within_leverage - len(rows) / n_rows, 0.0)
+        self.levels.within_leverage = further + self._found.used / n_rows
+        return self._prepare_filtered()
 
+    def _first_effects(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return (k, L) those in each centred column, and the `penalty` for `filtered`."""
+        point, part = self.levels.first
         basis, v = part.evidence.basis, point.solved.effects
         back, random = np.linalg.inv(basis.matrix).T, point.system.random.copy()
-        random[self.levels.table.ends[-2] :] = False
+        random[self._timeline.periods] = False
         root = back @ v[:, random] * basis.y_scale / np.sqrt(point.sigma2)
-        solved, moments = back @ point.user_effects(v), self.levels.moments
+        return back @ point.user_effects(v), root @ root.T
 
-        def filtered() -> tuple[Evidence, Known]:
-            with self.stages.measure("drift"):
-                self._filter = Filter(
-                    self._timeline, moments, basis, solved, root @ root.T, trust, options.sigma2
-                )
-                law = self._filter.fit_law(self._precision, np.ones((1, len(trust))))
-            return self._apply(law)
+    def _new_search(self, solved: np.ndarray) -> Search:
+        (evidence, _, weighing), trust = self._prepared, np.zeros(self.sample.n_units)
+        trust[self._intact] = weighing.units.trust[self._intact] if weighing else 1.0
+        basis, sigma2 = self.levels.first[1].evidence.basis, self._options.sigma2
+        columns = Columns(self._timeline, self.levels.moments, basis, solved, trust, sigma2)
+        self._search = Search(columns, solved, evidence.weight)
+        return self._search
 
-        prepared = filtered()
-        assert self._filtered is not None
-        if self._filtered.shared.is_none and self._timeline.sizes[0].mean() < FULL_PERIOD:
-            # The effects of such small periods only mix the units' drifts.
-            self.levels.within_leverage -= self._timeline.sizes.shape[1] / self.sample.n_rows
-            self.levels.within_leverage = max(self.levels.within_leverage, 0.0)
-            solved[:, self.levels.table.ends[-2] :] = 0.0
-            return filtered()
-        return prepared
+    def _filter(self, found: Found) -> Filtered:
+        self._found, self._filtered = found, filtered(self._search.columns, found, self._penalty)
+        return self._filtered
 
-    def _apply(self, law: Law) -> tuple[Evidence, Known]:
-        with self.stages.measure("drift"):
-            self._filtered = self._filter.apply(law)
+    def _prepare_filtered(self) -> tuple[Evidence, Known]:
         evidence, known = super().prepare(self._options)
         if known.sigma2 and self._options.sigma2 is None:  # the effects shrank its residuals
             known = replace(known, sigma2=known.sigma2 / (1 - self.levels.within_leverage))
@@ -122,35 +129,40 @@ class TimeSupplier(FurtherSupplier):
             return None
         with self.stages.measure("drift"):
             membership = posterior(self._prepared[0].forms, grouping).membership
-            law = self._filter.fit_law(self._precision, membership, old)
-        changes = np.array(law) / old
-        return (
-            self._apply(law) if max(changes.max(), 1 / (changes.min() + 1e-9)) > _SAME_LAW else None
-        )
+            law = self._search.law(old, membership)
+            if law.ratio and np.abs(np.log(np.divide(law, old))).max() < np.log(_SAME_LAW):
+                return None
+            self._filter(self._found._replace(law=law))
+        return self._prepare_filtered()
 
     def _fitter(  # type: ignore[override]
         self, evidence: Evidence, trusted: Evidence, known: Known, members: Members
     ) -> Fitted:
         assert self._filtered is not None
         fitted = fit_units(evidence, trusted, known, members, self.levels.within_leverage)
-        gls, back = (
-            fitted.mixed.gls,
-            np.linalg.inv(evidence.basis.matrix[: evidence.forms.q, : evidence.forms.q]),
-        )
-        shift = np.tile(back @ self._filtered.shift @ back.T, (len(gls.alpha),) * 2)
+        gls, q = fitted.mixed.gls, evidence.forms.q
+        back = np.linalg.inv(evidence.basis.matrix[:q, :q])
+        common = back @ self._filtered.shift @ back.T
+        shift = np.tile(common, (len(gls.alpha),) * 2)
         shift = np.pad(shift, (0, len(gls.beta)))
         portion = Portion(
             fitted.mixed.sigma2 * (shift + evidence.from_prior(gls)), self._filtered.shared.df
         )
-        finish = partial(self._with_drift, fitted, portion)
+        finish = partial(self._with_drift, fitted, portion, fitted.mixed.sigma2 * common)
         # The steps give the estimates of one likelihood, but not its constant.
         return fitted._replace(
             covariance=fitted.covariance + shift, loglik=np.nan, price=np.nan, finish=finish
         )
 
     def _with_drift(
-        self, fitted: Fitted, portion: Portion, noise: np.ndarray, solution: Solution
+        self,
+        fitted: Fitted,
+        portion: Portion,
+        carried: np.ndarray,
+        noise: np.ndarray,
+        solution: Solution,
     ) -> Solution:
+        """`carried` (q, q) is what the shared effect adds to the covariance of every theta."""
         assert self._filtered is not None
         assert self._summaries.cells is not None
         solution, basis, levels = fitted.finish(noise, solution), solution.basis, self.levels
@@ -166,7 +178,7 @@ class TimeSupplier(FurtherSupplier):
 
         (_, law, shared, effects, _), timeline = self._filtered, self._timeline
         levels.values = np.append(-basis.beta(solution.population.beta), 1.0) @ effects
-        further, periods = np.split(levels.values, [levels.table.ends[-2]])
+        further, periods = np.split(levels.values, [timeline.periods.start])
         shared, (point, part) = replace(shared, values=periods), levels.first
         n_units, r = self.sample.n_units, basis.q + 1
         ends = Ends.fresh(n_units, r)
@@ -176,6 +188,7 @@ class TimeSupplier(FurtherSupplier):
         dated = self._summaries.cells.levels[0].dtype.kind == "M"
         return replace(
             solution,
+            units=replace(solution.units, carried=np.tile(carried, (n_units, 1, 1))),
             further=levels.record(point, part.evidence.basis.y_scale, point.sigma2),
             drift=Drift(law, shared, dated, ends, gram, knots),
         )

@@ -4,10 +4,12 @@ Each row's eta is taken as normal, so this is the Gaussian variational approxima
 more than their family allows show as drift of a short reach.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.families import FAMILIES
@@ -31,18 +33,17 @@ _SETTLED = 0.02  # the move in a turn of each unit's eta, and of its spread, as 
 _MOST_TURNS = 40
 
 
-def _link(predictor: Predictor, rows: Rows, _: UnitFinder) -> tuple[np.ndarray, np.ndarray]:
-    return predictor.linear(rows.block)
+def _link(
+    predictors: Sequence[Predictor], rows: Rows, _: UnitFinder
+) -> tuple[np.ndarray, np.ndarray]:
+    mean, variance = np.mean([each.linear(rows.block) for each in predictors], axis=0)
+    return mean, variance
 
 
-def _link_of(fit: Model) -> Link:
-    return partial(_link, Predictor(fit, "unit", None, "response"))
-
-
-def _moved(old: Summaries, new: Summaries) -> bool:
-    """Tell whether the working rows have changed: their mean, or their weight."""
-    steps = np.append(new.mean[:, -1] - old.mean[:, -1], np.log(new.weight / old.weight))
-    return bool(np.mean(steps**2) > _SETTLED**2 / 2)
+def _move(old: Summaries, new: Summaries) -> float:
+    """Return how far the units' working rows have changed: their mean, and their weight."""
+    steps = (new.mean[:, -1] - old.mean[:, -1]) ** 2 + np.log(new.weight / old.weight) ** 2
+    return float(np.sqrt(steps.mean()))
 
 
 class TimedGlmSupplier(GlmSupplier):
@@ -61,36 +62,46 @@ class TimedGlmSupplier(GlmSupplier):
         self.drop(self._linear.sample.design.aliases)
         return prepared
 
-    def _turns(self, labels: np.ndarray) -> tuple[Evidence, Known]:
-        """Fit, and read the rows again at that fit, until they stay as they are."""
+    def _turns(self, fitted: Callable[[Summaries], Model]) -> tuple[Summaries, bool]:
+        """Return the working rows that their own fit leaves as they are, and whether it does.
+
+        With rare events, a wide spread of eta raises a row's weight, which narrows the spread, so
+        plain turns swing. Each turn that moves no less than the last averages over one more fit.
+        """
+        working, last, n_kept = self._working(None), np.inf, 1
+        predictors: list[Predictor] = []
         for _ in range(_MOST_TURNS):
-            solution = self._linear.settle(labels, Purpose())[0]
-            none = np.empty(0)
-            fit = Model(
-                **vars(self.sample),
-                solution=solution,
-                method="labels",
-                penalty="",
-                chosen_by="user",
-                group_on=(),
-                fusion_path=FusionPath.of([], [], 0, solution.basis.q),
-                candidates=none,
-                criterion=none,
-                cautions=(),
-                stages={},
-            )
-            last, prepared = self._summaries, self._fit(self._working(_link_of(fit)))
-            if not _moved(last, self._summaries):
-                return prepared
-        self._unsettled = "The search for the drift"
-        return prepared
+            latest = Predictor(fitted(working), "unit", None, "response")
+            predictors = [latest, *predictors][:n_kept]
+            old, working = working, self._working(partial(_link, predictors))
+            if (move := _move(old, working)) < _SETTLED:
+                return working, True
+            n_kept, last = n_kept + (move >= last), move
+        return working, False
+
+    def _one_subgroup(self, working: Summaries) -> Model:
+        self._fit(working)
+        solution = self._linear.settle(np.zeros(self.sample.n_units, int), Purpose())[0]
+        return Model(
+            **vars(self.sample),
+            solution=solution,
+            method="labels",
+            penalty="",
+            chosen_by="user",
+            group_on=(),
+            fusion_path=FusionPath.of([], [], 0, solution.basis.q),
+            candidates=np.empty(0),
+            criterion=np.empty(0),
+            cautions=(),
+            stages={},
+        )
 
     def prepare(self, options: FitOptions) -> tuple[Evidence, Known]:
         self.inspect(options)
         self._options = replace(options, noise="common", sigma2=1.0)
-        self._unsettled = ""
-        self._fit(self._working(None))
-        return self._turns(np.zeros(self.sample.n_units, int))
+        working, settled = self._turns(self._one_subgroup)
+        self._unsettled = "" if settled else "The search for the drift"
+        return self._fit(working)
 
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
         return found
@@ -110,11 +121,7 @@ class TimedGlmSupplier(GlmSupplier):
     def take(self, drawn: np.ndarray) -> Supplier:
         return self._linear.take(drawn)
 
-    def update(self, fit: Model) -> Model:
+    def update(self, fit: Model, features: pd.DataFrame | None) -> Model:
         """Return the fit after these rows, as `with_rows` does."""
-        working = self._working(None)
-        for _ in range(_MOST_TURNS):
-            last, working = working, self._working(_link_of(with_rows(fit, working)))
-            if not _moved(last, working):
-                break
-        return with_rows(fit, working)
+        updated = partial(with_rows, fit, features=features)
+        return updated(self._turns(updated)[0])

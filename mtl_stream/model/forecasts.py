@@ -69,7 +69,7 @@ class OtherRows:
         self.moments, self.belief = summaries.moments(fit.design), _with_a_new_unit(solution)
         table, self._further, self.unseen = effects_in(summaries, fit.design, solution.further)
         times = as_numbers(np.asarray(summaries.cells.levels[0]), fit.time, self.drift.dated)
-        self.timeline = Timeline.of(table, times, known=True)
+        self.timeline = Timeline.of(table, times)
         self.places = find_units(fit.units, summaries.units)
         self.places[self.places < 0] = fit.n_units + np.arange(np.count_nonzero(self.places < 0))
         self.lost = self.timeline.lost_in_folding(

@@ -139,7 +139,7 @@ def effects(fit: Model, factor: str, *, errors: bool = False) -> pd.DataFrame:
     if tables:
         return pd.concat(tables, axis=1).rename_axis(columns="term")
     if (drift := fit.solution.drift) and factor == fit.time:
-        mean, variance = drift.shared.known
+        mean, variance = drift.shared.known_apart
         index = pd.Index(as_times(drift.shared.spans[0], drift.dated), name=fit.time)
         return pd.DataFrame(
             np.sqrt(variance) if errors else mean, index, pd.Index([INTERCEPT], name="term")

@@ -172,7 +172,7 @@ class Model(Sample):
         found = {
             "unit": np.sqrt(ratio * self.solution.population.sigma2) / self.solution.basis.y_scale,
             "half_life": np.log(2) * reach if ratio else np.nan,
-            "shared": shared.known[0].std(),
+            "shared": shared.known_apart[0].std(),
             "shock": np.sqrt(shared.shock),
             "season": shared.season[0] if shared.season[2] else np.nan,
         }

@@ -126,6 +126,7 @@ _DRIFT = {  # of a fit with a time
     "shared_drifts": "solution.drift.shared.drifts smoothness reach",
     "shared_season": "solution.drift.shared.season season_fact",
     "shared_shock": "solution.drift.shared.shock",
+    "shared_own": "solution.drift.shared.own own_fact",
 }
 _REGRESSION = {  # of a fit with features of units
     "features_shrunk": "solution.regression.shrunk feature feature_target",

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from mtl_stream.drift.shared import Shared
 from mtl_stream.drift.states import Belief, Drift, follow
@@ -38,7 +39,7 @@ def _moved_on(fit: Model, rows: OtherRows) -> Shared:
 
     def sums(chunk: Chunk) -> np.ndarray:
         _refuse_earlier(fit, drift, chunk)
-        period = spans[1].searchsorted(chunk.times)
+        period = rows.timeline.period(chunk)
         misses = rows.misses(chunk, doubt[period] * y_scale**2)
         weight = chunk.one * misses.trust / misses.variance
         return np.array(
@@ -67,7 +68,7 @@ def _evidence(fit: Model, gram: np.ndarray, count: np.ndarray) -> Evidence:
     return gather_evidence(moments, Basis(np.zeros(k), np.eye(k), q, -1))
 
 
-def with_rows(fit: Model, summaries: Summaries) -> Model:
+def with_rows(fit: Model, summaries: Summaries, features: pd.DataFrame | None) -> Model:
     """Return the fit after later rows of its own units, and any rows of new ones."""
     rows, solution = OtherRows(fit, summaries), fit.solution
     refuse_new_levels(rows.unseen)
@@ -93,7 +94,7 @@ def with_rows(fit: Model, summaries: Summaries) -> Model:
     given = fit.method == "labels"
     labels = np.append(solution.units.labels, np.full(n_new, -1))[places] if given else None
     units = solution.assign(_evidence(fit, run(None).gram[places], count), labels)
-    updated = add_units(fit, Sample.summarised(summaries, fit.design), units)
+    updated = add_units(fit, Sample.summarised(summaries, fit.design), units, features)
     later = run(belief := updated.solution.belief())
     # Where a unit's line has moved, its earlier drift has moved the other way.
     moved = np.einsum(
@@ -103,7 +104,7 @@ def with_rows(fit: Model, summaries: Summaries) -> Model:
         level=drift.knots.level - moved.repeat(np.diff(drift.knots.bounds))
     )
     later = replace(later, knots=earlier.then(later.knots))
-    cautions = list(fit.cautions)
+    cautions = list(updated.cautions)
     if wild.any():
         cautions.append(
             f"Later rows lie wildly far from their forecasts in {wild.sum():,} of the units: "

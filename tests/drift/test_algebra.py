@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
-from mtl_stream.drift import filtering, shared, states
+from mtl_stream.drift import search, series, shared, states
 from tests.support.factors import covered
 from tests.support.forecasts import drifting
 
@@ -53,8 +53,7 @@ def ragged():
 
 @pytest.fixture
 def nothing_shared(monkeypatch):
-    monkeypatch.setattr(shared, "_SIGNIFICANT", np.inf)
-    monkeypatch.setattr("mtl_stream.fitting.time.FULL_PERIOD", np.inf)
+    monkeypatch.setattr(series, "_SIGNIFICANT", np.inf)
 
 
 @pytest.mark.usefixtures("nothing_shared")
@@ -114,26 +113,26 @@ def test_a_balanced_panel_has_the_estimates_of_fixed_periods():
     columns = np.column_stack([rows.x, pd.get_dummies(rows.time)]).astype(float)
     beta, *periods = np.linalg.solve(columns.T @ weight @ columns, columns.T @ weight @ rows.y)
     assert fit.beta["x"] == pytest.approx(beta, abs=1e-4)
-    series = fit.solution.drift.shared
-    np.testing.assert_allclose(series.values + fit.alpha.iloc[0, 0], periods, atol=1e-3)
+    process = fit.solution.drift.shared
+    np.testing.assert_allclose(process.values + fit.alpha.iloc[0, 0], periods, atol=1e-3)
 
     # The shared effect is forecast by kriging, with its level unknown.
-    whole = series.kernel(series.times, series.times) + np.diag(series.shock + series.noise)
+    whole = process.kernel(process.times, process.times) + np.diag(process.shock + process.noise)
     system = np.block([[whole, np.ones((12, 1))], [np.ones(12), 0]])
-    weights = np.linalg.solve(system, np.append(series.kernel(series.times, np.array([13.0])), 1))
-    assert series.at(np.array([13.0]))[0, 0] == pytest.approx(
-        weights[:12] @ series.values, abs=0.01
+    weights = np.linalg.solve(system, np.append(process.kernel(process.times, np.array([13.0])), 1))
+    assert process.at(np.array([13.0]))[0, 0] == pytest.approx(
+        weights[:12] @ process.values, abs=0.01
     )
 
 
 def test_a_long_series_is_solved_in_windows(monkeypatch):
     rows = drifting(2, 12, 150, 1, kept=1.0).data
-    series = mtl.fit(rows, FORMULA, **ONE).solution.drift.shared
+    process = mtl.fit(rows, FORMULA, **ONE).solution.drift.shared
     times = np.array([-3, 20.5, 77.0, 149, 151])
-    whole = series.at(times), series.whitened(series.values[None])
-    monkeypatch.setattr(shared, "_WINDOW", 80)
-    np.testing.assert_allclose(replace(series).at(times), whole[0], atol=0.15)
-    np.testing.assert_allclose(series.whitened(series.values[None]), whole[1], atol=0.1)
+    whole = process.at(times), process.whitened(process.values[None])
+    monkeypatch.setattr(shared, "WINDOW", 80)
+    np.testing.assert_allclose(replace(process).at(times), whole[0], atol=0.15)
+    np.testing.assert_allclose(process.whitened(process.values[None]), whole[1], atol=0.1)
 
 
 def test_a_season_is_found_and_forecast():
@@ -159,7 +158,7 @@ def test_few_knots_still_forecast_exactly(monkeypatch):
 
 
 def test_a_sample_of_units_gives_the_law(monkeypatch):
-    monkeypatch.setattr(filtering, "_SAMPLE_ROWS", 5000)
+    monkeypatch.setattr(search, "_SAMPLE_ROWS", 5000)
     drawn = drifting(0, 450, 40)
     fit = mtl.fit(drawn.data, drawn.formula, time="time")
     assert fit.n_subgroups == 3

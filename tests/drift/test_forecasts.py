@@ -39,7 +39,7 @@ def test_a_departure_fades_and_intervals_widen(fit):
     own, stranger = fit.predict(rows, interval=0.9), fit.predict(rows.assign(unit=99), interval=0.9)
     pd.testing.assert_frame_equal(stranger, fit.predict(rows, level="population", interval=0.9))
     shared = stranger.prediction - fit.sizes / fit.n_units @ fit.alpha.Intercept
-    shared += fit.effects("time").Intercept[24] - shared[0]
+    shared += fit.solution.drift.shared.known[0, 24] - shared[0]
     departure = own.prediction - shared - fit.unit_coefs.Intercept[3]
     left = 0.5 ** ((rows.time - 24) / fit.drift.half_life)
     np.testing.assert_allclose(departure, departure[0] * left, atol=1e-6)

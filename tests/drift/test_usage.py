@@ -14,7 +14,7 @@ from mtl_stream.sklearn import MutualTransferRegressor
 from tests.support import public
 from tests.support.forecasts import drifting
 
-DRAWN = drifting(0, n_units=45, n_periods=25)
+DRAWN = drifting(1, n_units=45, n_periods=25)
 ROWS, FORMULA = DRAWN.data, DRAWN.formula
 DAYS = pd.Timestamp("2020-03-15") + pd.to_timedelta(ROWS.time, "D")
 

@@ -112,6 +112,14 @@ def test_drift(family, scale, tmp_path):
     assert errors == sorted(errors)
 
 
+def test_the_turns_settle_on_rare_counts():
+    drawn = factors.as_family(drifting(1, 45, 10, drift=0.0, kept=1), "poisson", 1, 1.0, -4.0)
+    options = {"family": "poisson", "time": "time", "labels": dict(enumerate(drawn.labels))}
+    fit = mtl.fit(drawn.data, drawn.formula, **options)
+    assert fit.converged
+    assert fit.beta["x"] == pytest.approx(0.5, abs=0.1)
+
+
 def test_what_these_families_refuse():
     rows = factors.as_family(drifting(0, 20, 10, 1), "poisson", 0).data
     with pytest.raises(mtl.ModelError, match="time is for the gaussian, binomial and poisson"):

@@ -103,6 +103,18 @@ def test_a_time_and_further_bars_take_features_too(drawn):
         assert rmse(found, new.rows) < 1.05 * rmse(new.expected, new.rows)
 
 
+def test_an_update_with_a_time_takes_features(drawn):
+    new = unseen(0)
+    rows, others = (d.rows.assign(t=d.rows.groupby("unit").cumcount()) for d in (drawn, new))
+    first, later = others[others.t == 0], others[others.t > 0]
+    timed, plain = (
+        mtl.fit(rows, FORMULA, time=t, unit_features=drawn.features) for t in ("t", None)
+    )
+    expected = plain.with_units(first, unit_features=new.features).predict(later)  # nothing drifts
+    found = timed.with_units(first, unit_features=new.features).predict(later)
+    assert (found - expected).std() < (timed.with_units(first).predict(later) - expected).std() / 10
+
+
 def test_units_order_and_the_features_own_units_change_nothing(drawn, summaries, fit):
     table = drawn.features.assign(size=1e6 + 1e3 * drawn.features["size"])
     table = table.sample(frac=1, random_state=0).reset_index().astype({"unit": str})

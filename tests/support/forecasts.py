@@ -101,4 +101,5 @@ def drifting(
     rows = {"unit": unit, "time": time, "x": x[unit, time], "z": z[unit, time]}
     rows["mean"] = y[unit, time]
     rows["y"] = y[unit, time] + rng.normal(size=len(unit))
+    alpha[:, 0] += effect[time].mean()  # a fit's shared effect averages zero over the rows
     return Drawn(pd.DataFrame(rows), "y ~ x + (1 + z | unit)", labels, alpha, {"x": 0.5})
