@@ -17,6 +17,7 @@ from mtl_stream.summaries.absorbing import absorb_as
 from mtl_stream.summaries.summaries import Summaries
 
 _WILD = 1000.0  # a squared error of more usual variances than this is doubted, as in a fit
+_WEIGHTLESS = 1e-6  # of the largest root of a weight. Folding leaves less than this as rounding
 
 
 def residual_mix(solution: Solution) -> np.ndarray:
@@ -90,7 +91,9 @@ class OtherRows:
         belief, one = self.belief, chunk.one
         units = np.minimum(chunk.places, len(belief.noise) - 1).repeat(np.diff(chunk.starts))
         # A cell's later rows may have been folded to no weight, and so have no drift.
-        z = chunk.columns[:-1] / np.where(np.abs(one) > 1e-6 * np.abs(one).max(), one, np.inf)
+        z = chunk.columns[:-1] / np.where(
+            np.abs(one) > _WEIGHTLESS * np.abs(one).max(), one, np.inf
+        )
         level, spread = self.drift.level_at(units, chunk.times, z, belief)
         line = np.einsum("an,na->n", chunk.columns[:-1], belief.theta[units])
         error, noise = chunk.columns[-1] - line - one * level, belief.noise[units]

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
+from scipy.special import chdtrc, fdtrc, ndtri, stdtr, stdtrit
 
 from mtl_stream.errors import ModelError, suggest
 from mtl_stream.formula.categories import content
@@ -15,6 +15,10 @@ from mtl_stream.io.tables import beside_ids
 from mtl_stream.model.record import Model
 from mtl_stream.model.times import as_times
 from mtl_stream.options import checked
+
+Clustered: TypeAlias = bool | str | Sequence[str] | None
+
+_MANY = 1e6  # degrees of freedom, past which F is chi-squared to six digits
 
 
 def check_level(level: float) -> None:
@@ -28,7 +32,9 @@ def t_quantiles(df: np.ndarray, level: float) -> np.ndarray:
     return stdtrit(distinct, (1 + level) / 2)[places]
 
 
-Clustered: TypeAlias = bool | str | Sequence[str] | None
+def t_growth(df: np.ndarray, level: float) -> np.ndarray:
+    """Return what to multiply a variance by, to give a normal interval the width of Student's."""
+    return (t_quantiles(df, level) / ndtri((1 + level) / 2)) ** 2
 
 
 def errors_named(fit: Model, clustered: Clustered) -> str:
@@ -254,7 +260,7 @@ def compare_subgroups(
     scaled, wald = gap[usable] / scale, np.full(len(a), np.nan)
     inverse = np.linalg.pinv(spread[usable] / scale[:, :, None] / scale[:, None], hermitian=True)
     wald[usable] = np.einsum("na,nab,nb->n", scaled, inverse, scaled)
-    finite = np.clip(pair_df, q, 1e12)
+    finite = np.clip(pair_df, q, _MANY)
     hotelling = fdtrc(q, finite - q + 1, wald * (finite - q + 1) / (q * finite))
     return pd.DataFrame(
         {
@@ -263,7 +269,7 @@ def compare_subgroups(
             "term": [*fit.design.heterogeneous] * len(a),
             **_t_columns(gap.ravel(), variance.ravel(), np.repeat(pair_df, q), level),
             "wald": np.repeat(wald, q),
-            "wald_p_value": np.repeat(np.where(pair_df > 1e6, chdtrc(q, wald), hotelling), q),
+            "wald_p_value": np.repeat(np.where(pair_df > _MANY, chdtrc(q, wald), hotelling), q),
             "valid": fit.method == "labels",
         }
     )

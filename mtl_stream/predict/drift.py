@@ -1,7 +1,6 @@
 """What drift adds to a prediction, and the variance of a prediction that has it."""
 
 from dataclasses import replace
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from mtl_stream.drift.states import Belief, Drift, Knots
 from mtl_stream.formula.expressions import evaluate
 from mtl_stream.formula.features import Factors
 from mtl_stream.formula.terms import time_of
-from mtl_stream.model.inference import t_quantiles
+from mtl_stream.model.inference import t_growth
 from mtl_stream.model.record import Model
 from mtl_stream.model.times import as_numbers
 
@@ -32,10 +31,7 @@ class DriftTerm:
         self._basis, self._belief, self.time = fit.solution.basis, belief, str(fit.time)
         self._features = fit.design.features[: self._basis.q]
         # Few periods leave the variance of the shared effect in doubt.
-        self._growth = 1.0
-        if interval:
-            student = t_quantiles(np.array([drift.shared.df]), interval)[0]
-            self._growth = (student / NormalDist().inv_cdf((1 + interval) / 2)) ** 2
+        self._growth = t_growth(np.array([drift.shared.df]), interval)[0] if interval else 1.0
 
     def add(
         self, block: Block, factors: Factors, places: np.ndarray, eta: np.ndarray

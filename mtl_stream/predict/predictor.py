@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_stream.accelerate import kernel
 from mtl_stream.columns.blocks import Block, Role
 from mtl_stream.columns.matching import find_units
 from mtl_stream.columns.uniting import appended
@@ -19,61 +18,21 @@ from mtl_stream.formula.design import total_offset
 from mtl_stream.formula.expressions import evaluate_numbers
 from mtl_stream.formula.features import Factors
 from mtl_stream.formula.syntax import Node
-from mtl_stream.model.inference import check_level, t_quantiles
+from mtl_stream.model.inference import check_level, t_growth
 from mtl_stream.model.record import Model
 from mtl_stream.model.remembering import remembering
 from mtl_stream.model.transfer import features_of
 from mtl_stream.options import check_choice
 from mtl_stream.predict.drift import DriftTerm
 from mtl_stream.predict.further import Finder, LevelTerm
+from mtl_stream.predict.kernels import TILE, add_forms, add_term
 from mtl_stream.streaming.rows import unusable_value, unusable_weights
 
 _LEVELS = ("unit", "subgroup", "population")
 _SCALES = ("response", "link")
-_TILE = 256
+_UNSEEN = 1e-8  # more of a row's squares than this, where no row informs, is not rounding
 _KEPT_SETTINGS = 4  # a forecast and a few intervals. Each holds up to q^2 + q + 1 numbers a unit
 _CENTRED_VALUES = 1 << 17  # at once, so that they stay in the cache
-
-
-@kernel
-def _add_term(
-    eta: np.ndarray, column: np.ndarray, coefficients: np.ndarray, places: np.ndarray
-) -> bool:
-    """Add the column times its one coefficient, or each row's. Tell whether it is ever infinite."""
-    infinite = False
-    if len(coefficients) == 1:
-        shared = coefficients[0]
-        for row in range(len(eta)):
-            eta[row] += column[row] * shared
-            infinite |= abs(column[row]) == np.inf
-    else:
-        for row in range(len(eta)):
-            eta[row] += column[row] * coefficients[np.uint32(places[row])]
-            infinite |= abs(column[row]) == np.inf
-    return infinite
-
-
-@kernel
-def _add_forms(
-    out: np.ndarray, w: np.ndarray, shared: np.ndarray, own: np.ndarray, places: np.ndarray
-) -> None:
-    """Add w' shared w + z' own[place] z for each column w of (k, rows). z is its first q."""
-    for start in range(0, len(out), _TILE):
-        total = out[start : start + _TILE]
-        for a in range(len(shared)):
-            left = w[a, start : start + _TILE]
-            for b in range(a + 1):
-                right, weight = w[b, start : start + _TILE], shared[a, b] * (1 + (a != b))
-                for row in range(len(total)):
-                    total[row] += weight * left[row] * right[row]
-        for row in range(start, start + len(total)):
-            place, value = places[row], 0.0
-            for a in range(own.shape[1]):
-                inner = 0.5 * own[place, a, a] * w[a, row]
-                for b in range(a):
-                    inner += own[place, a, b] * w[b, row]
-                value += inner * w[a, row]
-            out[row] += 2 * value
 
 
 def _described(fit: Model, table: Any, level: str) -> tuple[pd.Index, np.ndarray | None]:
@@ -123,11 +82,7 @@ def _noise(fit: Model, level: str, interval: float) -> np.ndarray:
     units, law = fit.solution.units, fit.solution.population.noise
     known = slice(0 if level == "population" else None)
     ratio, df = np.append(units.noise[known], law.scale), np.append(units.noise_df[known], law.df)
-    return (
-        fit.sigma2
-        * ratio
-        * (t_quantiles(df, interval) / NormalDist().inv_cdf((1 + interval) / 2)) ** 2
-    )
+    return fit.sigma2 * ratio * t_growth(df, interval)
 
 
 def _check(level: str, interval: float | None, scale: str) -> None:
@@ -264,23 +219,23 @@ class Predictor:
         outputs = self._to_scale(eta, variance, found)
         if self._blind is not None:
             # The row leans on a coefficient that none of its subgroup's rows informed.
-            unknown = self._forms(factors, places, *self._blind) > 1e-8
+            unknown = self._forms(factors, places, *self._blind) > _UNSEEN
             outputs[1][unknown] = outputs[2][unknown] = np.nan
         return outputs, n_unseen
 
     def _forms(
         self, factors: Factors, places: np.ndarray, shared: np.ndarray, own: np.ndarray
     ) -> np.ndarray:
-        """Return `_add_forms` of each row's centred columns, as for the variance of eta."""
+        """Return `add_forms` of each row's centred columns, as for the variance of eta."""
         centre, variance = self._centre, np.zeros(factors.n_rows)
         columns = [factors.column(feature) for feature in self.design.features]
-        step = max(_TILE, _CENTRED_VALUES // len(columns))
+        step = max(TILE, _CENTRED_VALUES // len(columns))
         centred = np.empty((len(columns), step))
         for start in range(0, len(variance), step):
             rows = slice(start, start + step)
             for line, column, middle in zip(centred, columns, centre, strict=True):
                 np.subtract(column[rows], middle, out=line[: len(variance[rows])])
-            _add_forms(variance[rows], centred, shared, own, places[rows])
+            add_forms(variance[rows], centred, shared, own, places[rows])
         return np.maximum(variance, 0.0, out=variance)
 
     def _row_weights(self, block: Block) -> np.ndarray | float:
@@ -336,5 +291,5 @@ def _add(
     # Read-only and of two types, so that the kernel compiles at most twice.
     values = np.ascontiguousarray(column, None if column.dtype == np.float32 else np.float64).view()
     values.flags.writeable = False
-    if _add_term(eta, values, coefficients, places):
+    if add_term(eta, values, coefficients, places):
         raise unusable_value(name)
