@@ -16,6 +16,13 @@ _ROUNDING = 1e-10  # of the squares of the effects in z
 _CLOSE = 1e-3  # in the deviance
 
 
+def in_columns(evidence: Evidence, fitted: MixedFit) -> tuple[np.ndarray, np.ndarray]:
+    """Return a root of Psi / sigma2, and (r,) what makes the first subgroup's residual."""
+    basis, gls = evidence.basis, fitted.gls
+    residual = basis.matrix @ np.r_[-gls.alpha[0], -gls.beta, 1.0] / basis.y_scale
+    return basis.matrix[: basis.q, : basis.q] @ fitted.factor, residual
+
+
 class Columns:
     """They are z as it is, x less its effects, the effects e in z, and y less its effects.
 
@@ -68,7 +75,7 @@ class Columns:
             common=own.common + ("the periods",) * int(self.is_e.sum()),
             columns=np.arange(r),
             mean=np.zeros((len(units), r)),
-            cross=(gram + self.folded[units]) * weight[:, None],
+            cross=gram * weight[:, None],
             prior=share * (prior + np.diag(np.append(self._ridge, 0.0))),
         )
         return gather_evidence(moments)

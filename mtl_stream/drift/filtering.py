@@ -12,11 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag, eigh
 
-from mtl_stream.drift.columns import Columns
+from mtl_stream.drift.columns import Columns, in_columns
+from mtl_stream.drift.doubt import with_doubt
 from mtl_stream.drift.search import Found
 from mtl_stream.drift.series import fit_shared
 from mtl_stream.drift.shared import Shared
 from mtl_stream.drift.timeline import Law
+from mtl_stream.mixed.evidence import Evidence
+from mtl_stream.mixed.reml import MixedFit
 from mtl_stream.summaries.moments import Moments, mixed_pairs
 
 # A combination of columns with less of its squares within periods, as a trend has, would have over
@@ -44,22 +47,22 @@ def _between_only(series: np.ndarray, weight: np.ndarray, within: np.ndarray) ->
     return np.vstack([whole @ rest @ rest.T @ series[:-1], series[-1] - held @ series[:-1]])
 
 
-def _within(columns: Columns, gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, float, float]:
-    """Return the products of x, e and y less their regressions on z, and those slopes.
-
-    With them come the mean square of the residuals, and the number of rows.
-    """
-    q, units = columns.basis.q, np.flatnonzero(columns.weight > 0)
+def _fit(columns: Columns, gram: np.ndarray) -> tuple[Evidence, MixedFit]:
+    units = np.flatnonzero(columns.weight > 0)
     evidence = columns.evidence(gram[units], units, columns.weight[units], 0.0)
-    fitted, basis = columns.fit(evidence, np.ones((1, len(units)))), evidence.basis
+    return evidence, columns.fit(evidence, np.ones((1, len(units))))
+
+
+def _within(evidence: Evidence, fitted: MixedFit) -> tuple[np.ndarray, np.ndarray]:
+    """Return the products of x, e and y less their regressions on z, and those slopes."""
+    q, basis = evidence.forms.q, evidence.basis
     weighted, back = evidence.forms.weigh(fitted.factor), np.linalg.inv(basis.matrix)
     products = np.zeros((len(back),) * 2)
     products[:q], products[q:, q:] = weighted.units.sum(axis=2), weighted.pooled
     products[q:, :q] = products[:q, q:].T
     products = back.T @ products @ back
     slopes = np.linalg.solve(products[:q, :q], products[:q, q:])
-    within = products[q:, q:] - products[q:, :q] @ slopes
-    return within, slopes, fitted.sigma2 / basis.y_scale**2, evidence.forms.n_rows
+    return products[q:, q:] - products[q:, :q] @ slopes, slopes
 
 
 def _less(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -87,9 +90,17 @@ def filtered(columns: Columns, found: Found, penalty: np.ndarray) -> Filtered:
     """`penalty` (k, k) is what the random effects, but the periods', cost by their variances."""
     timeline, is_e, q, law = columns.timeline, columns.is_e, columns.basis.q, found.law
     gram = timeline.gram(law, columns.loadings, columns.effects(found.solved))
-    within, slopes, square, n_rows = _within(columns, gram)
-    left = max(1 - found.used / n_rows, 1 / n_rows)
-    sigma2 = columns.sigma2 or square / left
+    gram += columns.folded
+    evidence, fitted = _fit(columns, gram)
+    left = max(1 - found.used / evidence.forms.n_rows, 1 / evidence.forms.n_rows)
+    sigma2 = columns.sigma2 or fitted.sigma2 / evidence.basis.y_scale**2 / left
+    used = found.used
+    if found.doubt is not None:
+        gram = with_doubt(columns, law, gram, found.doubt / left, *in_columns(evidence, fitted))
+        evidence, fitted = _fit(columns, gram)
+        # That gave the units' lines back their share of the rows that the effects used.
+        used *= 1 - timeline.absent.mean() * evidence.forms.rank.sum() / evidence.forms.n_rows
+    within, slopes = _within(evidence, fitted)
     penalty = sigma2 * columns.order @ penalty @ columns.order.T
     within += penalty
 
@@ -101,7 +112,7 @@ def filtered(columns: Columns, found: Found, penalty: np.ndarray) -> Filtered:
     own = np.array([sigma2 * law.ratio / n_units, law.reach])
     series = _between_only(columns.series(solved), weight, within)
     shared = fit_shared(timeline.spans, series, noise, own, within / sigma2)
-    prior = _from_series(columns, shared, series, sigma2, found.used)
+    prior = _from_series(columns, shared, series, sigma2, used)
     within += prior
     among = np.ix_(is_e, is_e)
     mix = np.eye(len(is_e))[:, ~is_e]
@@ -111,7 +122,7 @@ def filtered(columns: Columns, found: Found, penalty: np.ndarray) -> Filtered:
         columns.moments,
         columns=np.arange(k),
         mean=np.zeros((n_units, k)),
-        cross=mixed_pairs(gram + columns.folded, block_diag(np.eye(q), mix)),
+        cross=mixed_pairs(gram, block_diag(np.eye(q), mix)),
         origin=(columns.basis.centre, columns.basis.intercept),
         prior=mix.T @ (prior + penalty) @ mix,
     )

@@ -13,7 +13,7 @@ _SHORTEST, _LONGEST = 1 / 3, 5.0
 _LEAST, _MOST = 1e-3, 1e4  # of the drift's variance, over that of a period's mean noise
 _STRIDE = 0.7  # of the search's first steps, in logarithms: it doubles or halves a number
 _MOST_TIED = 0.9  # a lone unit would lose all
-_CLOSE = 0.03  # in the deviance: a sixth of a standard error
+_CLOSE = 0.01  # in the deviance: a tenth of a standard error
 
 
 class Visits:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_stream.drift.columns import Columns
+from mtl_stream.drift.columns import Columns, in_columns
 from mtl_stream.drift.law import Visits, likeliest
 from mtl_stream.drift.periods import Shocks, refitted
 from mtl_stream.drift.timeline import Ends, Law, whiten
@@ -33,6 +33,7 @@ class Found(NamedTuple):
     # (T,) what to add to the periods' in y, to have them as the rows show them
     shown: np.ndarray | float
     drifts: np.ndarray | None  # (T,) the variance that refitting leaves in those, over sigma2
+    doubt: np.ndarray | None  # (T,) the variance of their errors that no two units have alike
     used: float  # the degrees of freedom that the periods' effects take from y
 
 
@@ -55,15 +56,16 @@ class Search:
         r, q = len(columns.loadings), columns.basis.q
         gram = np.zeros((len(units), r * (r + 1) // 2))
         steps = whiten(self._sample, law, Ends.fresh(len(units), r), gram)
-        evidence = columns.evidence(gram, units, self._precision, self._prior)
+        evidence = columns.evidence(
+            gram + columns.folded[units], units, self._precision, self._prior
+        )
         # Dividing the rest of the deviance by `kept` leaves that share of Psi's determinant.
         kept, used = (visits.kept, visits.n_fixed) if visits else (1.0, 0.0)
         n_rows, basis = (evidence.forms.n_rows - used) / kept, evidence.basis
         evidence = replace(evidence, forms=replace(evidence.forms, n_rows=n_rows))
         fitted = columns.fit(evidence, self._membership, kept)
         deviance = -2 * (kept * fitted.loglik(basis, n_rows, 0.0) + np.log(steps[2]).sum())
-        root = basis.matrix[:q, :q] @ fitted.factor
-        residual = basis.matrix @ np.r_[-fitted.gls.alpha[0], -fitted.gls.beta, 1.0] / basis.y_scale
+        root, residual = in_columns(evidence, fitted)
         return Point(
             law,
             deviance + (visits.log_det(law, root) if visits else 0.0),
@@ -85,7 +87,7 @@ class Search:
     def once(self) -> Found:
         """Return the law with the effects as they were given."""
         series = self.columns.series(self._solved)
-        return Found(self.law(Law()), self._solved, 0.0, None, series.shape[1] * series.any())
+        return Found(self.law(Law()), self._solved, 0.0, None, None, series.shape[1] * series.any())
 
     def _refitted(self, point: Point, shocks: Shocks) -> tuple[np.ndarray, np.ndarray]:
         columns = self.columns
@@ -131,6 +133,9 @@ class Search:
             point.residual @ each[:, timeline.periods] for each in (self._solved, solved)
         )
         solved[-1, timeline.periods] += shrunk - fixed
-        used = float(shocks.leverage(precision).sum())
+        leverage = shocks.leverage(precision)
         drifts = np.maximum(1 / precision - 1 / timeline.sizes[1], 0.0)
-        return Found(point.law, solved, shocks.times(shrunk[None])[0] / precision, drifts, used)
+        shown, doubt = shocks.times(shrunk[None])[0], leverage * timeline.absent
+        return Found(
+            point.law, solved, shown / precision, drifts, doubt / precision, leverage.sum()
+        )

@@ -63,6 +63,12 @@ def test_two_rows_a_time_show_the_drift(shared):
     assert fit.beta["x"] == pytest.approx(0.5, abs=0.15)
 
 
+def test_thin_periods_leave_psi_its_size():
+    """The same rows without shocks need no effects, and so show it."""
+    plain, shocked = (drifting(0, 300, 1500, 1, drift=0.0, shared=s, kept=0.007) for s in (0, 1))
+    np.testing.assert_allclose(np.diag(quick(shocked).psi), np.diag(quick(plain).psi), rtol=0.2)
+
+
 def test_the_mean_of_few_units_drifts_is_not_shared():
     assert quick(drifting(0, 4, 150, 1, drift=2.0, shared=0.0, kept=1.0)).drift.shared == 0
 
