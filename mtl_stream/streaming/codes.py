@@ -15,6 +15,7 @@ import pandas as pd
 from mtl_stream.columns.blocks import Block, Coded, decoded, take
 from mtl_stream.formula.expressions import evaluate, evaluate_numbers
 from mtl_stream.formula.syntax import Node
+from mtl_stream.formula.terms import parse_formula
 from mtl_stream.formula.values import numbers
 from mtl_stream.streaming.rows import Codes, Request, RowReader
 
@@ -129,6 +130,9 @@ def find_codes(run: Callable[..., Any], request: Request, tails: Mapping[Node, T
     if not suspects:
         return ()
     *found, others = run(partial(_read, request, suspects), _add)
+    response = set(parse_formula(request.formula).response.walk())  # which follows itself
     return tuple(
-        suspect for suspect, own in zip(suspects, found, strict=True) if not own.differ_from(others)
+        (x, value)
+        for (x, value), own in zip(suspects, found, strict=True)
+        if x in response or not own.differ_from(others)
     )

@@ -77,9 +77,9 @@ def settled(run: Callable[..., Any], request: Request, *, trusting: bool) -> Req
     that of a `Pass`.
     """
     formula = parse_formula(request.formula)
-    in_terms = [read_basis(call.text).x for call in unsettled(formula.factors)]
+    arguments = [read_basis(call.text).x for call in formula.unsettled]
     # An argument that holds a call is judged by that call's own.
-    tails = {row_wise(x, {}): Tails() for x in in_terms if not (trusting or unsettled([x]))}
+    tails = {row_wise(x, {}): Tails() for x in arguments if not (trusting or unsettled([x]))}
     constants: dict[Node, Node] = {}
     while waiting := [call for call in formula.unsettled if call not in constants]:
         # One such as poly(scale(x), 2) waits for the call inside it.

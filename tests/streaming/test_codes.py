@@ -96,6 +96,11 @@ def test_a_wild_response_at_the_end_of_a_spline_is_dropped(term):
     assert fit(spoil(clean(), columns="y", places=places), term).dropped.rows.tolist() == [2]
 
 
+def test_a_code_in_a_scaled_response_does_not_set_the_scale():
+    rows = spoil(clean(), columns="y"), clean().drop(SPOILT)
+    assert_same(*(mtl.fit(each, "scale(y) ~ x + (1 | u)", max_subgroups=1) for each in rows))
+
+
 def test_common_noise_trusts_a_code():
     found = fit(spoil(clean()), noise="common")
     assert (found.n_dropped, found.n_passes) == (0, 2)
