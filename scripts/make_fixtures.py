@@ -52,6 +52,9 @@ def main() -> None:
         fits = {"gaussian": mtl.fuse(summaries), "binomial": binomial, "further": mtl.fuse(cells)}
         (timed := mtl.summarize(data, DRIFTING, time="day")).save(folder / "timed.zarr")
         fits["drifting"] = mtl.fuse(timed)
+        known = data.groupby(["site", "year"])[["w", "y"]].mean()
+        fits["described"] = mtl.fuse(summaries, unit_features=known)
+        fits["described"].feature_table().to_csv(folder / "features.csv", index=False)
         for label, fit in fits.items():
             fit.save(folder / f"{label}.zarr")
             fit.coef_table().to_csv(folder / f"{label}-coefficients.csv", index=False)

@@ -56,3 +56,9 @@ def test_a_time_loads(stores):
     assert fit.effects("day").index[-1] == pd.Timestamp("2020-01-20")
     fresh = mtl.fit(stores / "rows.zarr", saved.formula, time="day")
     pd.testing.assert_frame_equal(mtl.fuse(saved).coef_table(), fresh.coef_table())
+
+
+@pytest.mark.parametrize("stores", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_features_of_units_load(stores):
+    table, saved = load_as_saved(stores, "described").feature_table(), stores / "features.csv"
+    pd.testing.assert_frame_equal(table, pd.read_csv(saved), check_dtype=False)
