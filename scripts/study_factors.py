@@ -14,7 +14,7 @@ import pandas as pd
 from pages import Page, markdown
 
 import mtl_stream as mtl
-from tests.support.factors import as_family, covered, schools, shocks
+from tests.support.factors import as_family, covered, families, schools, shocks
 from tests.support.forecasts import drifting
 
 ABSORBED = "factor(period)"
@@ -35,6 +35,9 @@ CASES = {
     "150 schools of 4; one population": partial(
         schools, n_schools=150, n_children=4, n_subgroups=1
     ),
+    "150 families of 4": partial(families, n_subgroups=3),
+    "150 families of 4; one skewed population": families,
+    "300 families of 2; one skewed population": partial(families, n_families=300, size=2),
 }
 DRIFT = {
     "drift as large as the noise": drifting,

@@ -18,6 +18,7 @@ from mtl_stream.fitting.supplier import SummarySupplier
 from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.further import errors
 from mtl_stream.further.joint import Joint, SpannedError
+from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import Membership, dense
 from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
@@ -87,6 +88,10 @@ class FurtherSupplier(SummarySupplier):
         """Return the solution for these members, and that with its effects taken as known."""
         joint = estimate(*self._prepared, members, self._fitter).finished()
         return joint, estimate(*self._prepared, members).finished()
+
+    def own_pull(self, basis: Basis) -> np.ndarray:
+        """Return (q, M) that of the latest fit, in the user's terms."""
+        return basis.jacobian[: basis.q, : basis.q] @ self._point.own_pull()
 
     def _trusted(self, moments: Moments) -> tuple[np.ndarray, Evidence]:
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
@@ -159,7 +164,11 @@ class FurtherSupplier(SummarySupplier):
         return evidence
 
     def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
-        """Alternate between the mixture and the effects, which were first those of one subgroup."""
+        """Alternate between the mixture and the effects, which were first those of one subgroup.
+
+        The mixture sees each unit less the effects that the other units give. Those that it helped
+        to estimate would draw it towards its component, and so dig valleys in any population.
+        """
         if not (self.levels.matters and isinstance(grouping, Mixture) and grouping.n_subgroups > 1):
             return None
         first, known, _ = self._prepared
@@ -167,11 +176,15 @@ class FurtherSupplier(SummarySupplier):
         with self.stages.measure("variance components"):
             for _ in range(_MOST_ROUNDS):
                 membership = posterior(evidence.forms, grouping).membership
-                fitted = self._fit(self._part(evidence, membership, none), ROUGH)[0]
+                fitted, point = self._fit(self._part(evidence, membership, none), ROUGH)
                 last, evidence = evidence, self._take_effects()
+                evidence = replace(
+                    evidence, forms=evidence.forms.moved(self._intact, point.own_pull())
+                )
                 if _moved(last, evidence, fitted) < _SETTLED:
                     break
                 grouping = polish(evidence.forms, known, grouping)[0]
+        self._prepared = evidence, known, self._prepared[2]
         return (evidence, known) if _moved(first, evidence, fitted) > _MOVED else None
 
     def _fitter(  # type: ignore[override]
@@ -188,7 +201,11 @@ class FurtherSupplier(SummarySupplier):
             )
             mixed = replace(mixed, gls=point.gls)
         self._point, finish = point, partial(self._finish, part, point)
-        return Fitted(mixed, self._take_effects(), errors.covariance(point), loglik, finish, price)
+        net = self._take_effects()
+        if members.found and (seen := members.mixture):  # its deviance is of the search's forms
+            own = replace(seen, factor=mixed.factor) if members.is_plain else seen
+            price += posterior(net.forms, own).deviance - posterior(evidence.forms, seen).deviance
+        return Fitted(mixed, net, errors.covariance(point), loglik, finish, price)
 
     def _about_contrasts(self, solution: Solution) -> list[str]:
         x = slice(solution.basis.q, -1)

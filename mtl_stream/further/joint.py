@@ -237,6 +237,18 @@ class Joint(Point):
         shares = np.clip(np.append(taken / np.maximum(forms.rank, 1), within), 0, _MOST_LEVERAGE)
         return shares[:-1], float(shares[-1])
 
+    def own_pull(self) -> np.ndarray:
+        """Return (q, M) how far each unit's own estimate would move, had it no say in the effects.
+
+        With P its precision, g its score and C the part of P that the effects take, its residual
+        grows from P^-1 g to (P - C)^-1 g.
+        """
+        precision, gls = self.weighted.precision, self.gls
+        scores = self.weighted.scores(gls.alpha.T @ self.shares, gls.beta)
+        ridge = np.eye(self.forms.q)[:, :, None] * (1e-6 * np.einsum("aam->m", precision) + 1e-100)
+        change = inverted(precision - self._score_spread + ridge) - inverted(precision + ridge)
+        return np.einsum("abm,bm->am", change, scores)
+
     def degrees_of_freedom(self, number: int) -> tuple[float, float]:
         """Return how many a random factor's effects use, and how many its variance has."""
         errors, (r, _, n_levels) = self.level_errors[number], self.level_spread[number].shape

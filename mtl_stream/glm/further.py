@@ -17,9 +17,11 @@ from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.fitting.further import FurtherSupplier
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.supplier import naming_confounded
 from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.glm.estimates import Centre, change_of
 from mtl_stream.glm.passes import RowModel
+from mtl_stream.glm.solver import Solver
 from mtl_stream.glm.supplier import GlmSupplier, dispersions
 from mtl_stream.glm.working import Link, working_summaries
 from mtl_stream.mixed.basis import square_root
@@ -153,7 +155,10 @@ class FurtherGlmSupplier(GlmSupplier):
         return found
 
     def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
-        """Take a step in the effects, given the mixture. They were first those of one subgroup."""
+        """Take a step in the effects, given the mixture. They were first those of one subgroup.
+
+        As in the linear model, the search sees each unit without its own pull on them.
+        """
         if self._of_one and self._rival is not None:
             grouping = self._rival
         if not (self._effects and isinstance(grouping, Mixture)):
@@ -161,10 +166,13 @@ class FurtherGlmSupplier(GlmSupplier):
         if self._of_one and grouping.n_subgroups == 1:
             return None
         self._of_one = False
-        effects = self._at(super().settle(grouping, Purpose())[0]).joint.further
-        if not self._moved(effects, _MOVED):
+        joint, *_, linear = self._at(super().settle(grouping, Purpose())[0])
+        if not self._moved(joint.further, _MOVED):
             return None
-        self._take(effects)
+        self._take(joint.further)
+        if any(each.nested for each in self._effects):
+            pull = linear.own_pull(joint.basis)
+            self._passes.model = replace(self._passes.model, shifts=(), pull=pull)
         return super().prepare(replace(self._options, noise="common"))
 
     def _level_means(self, linear: FurtherSupplier, number: int) -> np.ndarray:
@@ -174,10 +182,23 @@ class FurtherGlmSupplier(GlmSupplier):
     def _about_contrasts(self, solution: Solution) -> list[str]:
         return super()._about_contrasts(solution) + self._about_bars
 
+    def _without_pull(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
+        """Find the members as the search saw them, and estimate with the effects of all units."""
+        searcher = self._solver
+        with self.stages.measure("variance components"), naming_confounded(searcher.evidence):
+            members, _, unconverged = searcher.arrange(grouping, purpose)
+            self.use_effects(self._effects)
+            solver = Solver(self._passes, self._first, self._options, searcher.evidence.basis)
+            return self._estimated(solver.settle(members, None, unconverged))
+
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
-        solution, unconverged = super().settle(grouping, purpose)
+        model = self._passes.model
+        solution, unconverged = (super().settle if model.pull is None else self._without_pull)(
+            grouping, purpose
+        )
         joint, given, price, linear = self._at(solution)
         self._about_bars = linear.about_bars(joint, partial(self._level_means, linear))
+        self._passes.model = model  # for any further grouping
         # What the effects and the clusters change in the linear model, they change here.
         change, ours = change_of(joint.basis, solution.basis), solution.population
         kinds: dict[str, Any] = {}

@@ -58,6 +58,7 @@ class RowModel:
     design: Design | None = None  # known after the first pass
     further: Sequence[LevelTerm] = ()  # effects that are taken as known
     shifts: Sequence[np.ndarray] = ()  # their errors, as in `Frame`
+    pull: np.ndarray | None = None  # (q, M) each unit's own on them, which a search leaves out
     scale: tuple[pd.Index, np.ndarray] | None = None  # of survey weights, as the reader has it
 
     def reader(self) -> ResponseReader:
@@ -83,9 +84,10 @@ class RowModel:
         offset = np.zeros(len(rows.y)) if rows.offset is None else rows.offset.astype(float)
         for term in self.further:
             term.add(rows.block, rows.factors, offset, None, 1.0)
-        return panel.Block(
-            self.places(finder, rows), self.design.matrix(rows.factors), offset, values
-        )
+        places, columns = self.places(finder, rows), self.design.matrix(rows.factors)
+        if self.pull is not None:
+            offset -= np.einsum("an,an->n", columns[: len(self.pull)], self.pull[:, places])
+        return panel.Block(places, columns, offset, values)
 
 
 @storable

@@ -16,7 +16,7 @@ from mtl_stream.fitting.estimate import Fitted, estimate, with_features
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.fitting.supplier import arrange, check_grouping, naming_confounded
+from mtl_stream.fitting.supplier import arrange, check_grouping
 from mtl_stream.fusion.candidates import Candidates
 from mtl_stream.glm.climber import Climber, Optimum
 from mtl_stream.glm.estimates import Estimates
@@ -29,7 +29,7 @@ from mtl_stream.glm.sampled import are_many
 from mtl_stream.glm.scoring import Scorer
 from mtl_stream.glm.starts import first_estimates, first_phi, start_given
 from mtl_stream.glm.uncertainty import pearson, with_errors
-from mtl_stream.mixed.basis import square_root
+from mtl_stream.mixed.basis import Basis, square_root
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.reml import Known, MixedFit, first_guess
@@ -52,9 +52,14 @@ class Settled(NamedTuple):
 
 
 class Solver:
-    """Fits one subgroup. Its working response is the `evidence` that the search proposes from."""
+    """Fits one subgroup. Its working response is the `evidence` that the search proposes from.
 
-    def __init__(self, passes: Passes, first: First, options: FitOptions) -> None:
+    That has a basis of its own, unless it is to be `like` other evidence.
+    """
+
+    def __init__(
+        self, passes: Passes, first: First, options: FitOptions, like: Basis | None = None
+    ) -> None:
         assert passes.model.design is not None
         self._options, self._constant = options, first.constant
         self._passes, design, family = passes, passes.model.design, passes.model.family
@@ -86,7 +91,7 @@ class Solver:
         whole = climber.problem(Pairs.given(np.ones((1, rough.forms.n_units))))
         objective = Objective(whole, frame, climber.warm(frame, start) if many else start)
         self._pooled = pooled = climber.fit(objective, rough=many and searches).point
-        self.evidence, self._nominal = gather_evidence(pooled.moments), pooled
+        self.evidence, self._nominal = gather_evidence(pooled.moments, like), pooled
         self._excess = pearson(pooled.integral, self.evidence, first.proportions)
         self._tempered = searches and self._excess.max() > 1
         if self._tempered:
@@ -94,7 +99,7 @@ class Solver:
                 climber.problem(whole.pairs, 1 / self._excess), frame, pooled.estimates
             )
             self._pooled = climber.fit(objective, rough=many).point
-            self.evidence = gather_evidence(self._pooled.moments)
+            self.evidence = gather_evidence(self._pooled.moments, like)
         self.known = self._known(self.evidence)
 
     @property
@@ -134,7 +139,7 @@ class Solver:
         mixtures = {size: each.best.estimates.working(basis) for size, each in self._scored.items()}
         return replace(found, groupings=mixtures, criterion=scorer.criterion)
 
-    def _arrange(self, grouping: Grouping, purpose: Purpose) -> tuple[Members, Optimum | None, str]:
+    def arrange(self, grouping: Grouping, purpose: Purpose) -> tuple[Members, Optimum | None, str]:
         """Return the members, and the optimum of their mixture if it has several components."""
         forms = self.evidence.forms
         if not _is_whole(grouping) or grouping.n_subgroups == 1:
@@ -177,16 +182,15 @@ class Solver:
             self._climber.problem(Pairs.every(len(members.labels), len(at.share))), at
         ).loglik
 
-    def settle(self, grouping: Grouping, purpose: Purpose) -> Settled:
+    def settle(self, members: Members, searched: Optimum | None, unconverged: str) -> Settled:
+        """Estimate the subgroups that `arrange` gave."""
         basis = self.evidence.basis
-        with naming_confounded(self.evidence):
-            members, searched, unconverged = self._arrange(grouping, purpose)
-            phi = (searched.point if searched else self._pooled).estimates.phi
-            point, whole, last = given = self._given(members, phi)
-            moments = whole.moments(self._frame.like) if members.outliers.any() else point.moments
-            evidence, loose = gather_evidence(moments, basis), point.separated(self._passes.ranges)
-            fitter = partial(self._fitted, point, loose)
-            solution = estimate(evidence, self.known, None, members, fitter).finished()
+        phi = (searched.point if searched else self._pooled).estimates.phi
+        point, whole, last = given = self._given(members, phi)
+        moments = whole.moments(self._frame.like) if members.outliers.any() else point.moments
+        evidence, loose = gather_evidence(moments, basis), point.separated(self._passes.ranges)
+        fitter = partial(self._fitted, point, loose)
+        solution = estimate(evidence, self.known, None, members, fitter).finished()
         solution = self._with_posteriors(solution, members, whole, evidence)
         loglik = self._loglik(members, searched, given)
         n_alpha, terms = point.estimates.alpha.size, np.array(evidence.terms)

@@ -16,7 +16,7 @@ from mtl_stream.fitting.heterogeneity import Judged
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.members import Grouping, Purpose
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.fitting.supplier import Supplier, warn_unconverged
+from mtl_stream.fitting.supplier import Supplier, naming_confounded, warn_unconverged
 from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.formula.terms import key_name, parse_formula
 from mtl_stream.fusion.candidates import Candidates
@@ -25,7 +25,7 @@ from mtl_stream.glm.drawn import DrawnPasses, first_of
 from mtl_stream.glm.judging import judge
 from mtl_stream.glm.passes import First, Passes, RowModel
 from mtl_stream.glm.placing import hold_others, place_units
-from mtl_stream.glm.solver import Solver
+from mtl_stream.glm.solver import Settled, Solver
 from mtl_stream.glm.survey import covering, survey_scale
 from mtl_stream.glm.varying import judge_terms
 from mtl_stream.mixed.evidence import Evidence
@@ -151,7 +151,7 @@ class GlmSupplier(Supplier):
         shifts = (vectors[:, kept] * np.sqrt(values[kept] * kept.sum())).T
         further = [LevelTerm(*each, by_level=True) for each in parts]
         self._passes.model = replace(
-            self._passes.model, further=further, shifts=[*shifts, *-shifts]
+            self._passes.model, further=further, shifts=[*shifts, *-shifts], pull=None
         )
 
     def inspect(self, options: FitOptions) -> None:
@@ -193,8 +193,11 @@ class GlmSupplier(Supplier):
             return self._solver.rescore(found)
 
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
-        with self.stages.measure("variance components"):
-            settled, codes = self._solver.settle(grouping, purpose), self._passes.model.family
+        with self.stages.measure("variance components"), naming_confounded(self._solver.evidence):
+            return self._estimated(self._solver.settle(*self._solver.arrange(grouping, purpose)))
+
+    def _estimated(self, settled: Settled) -> tuple[Solution, str]:
+        codes = self._passes.model.family
         by_name = {_NAMES[code]: float(settled.dispersion[code]) for code in np.unique(codes)}
         self.sample = replace(self.sample, dispersion=by_name, n_passes=self._passes.rows.count)
         self._settled = settled

@@ -142,6 +142,12 @@ class Forms:
         part = replace(self, rows=np.ascontiguousarray(self.rows[:, :, units]))
         return replace(part, n_rows=self.within_rows + float(part.rank.sum()))
 
+    def moved(self, units: np.ndarray, steps: np.ndarray) -> "Forms":
+        """Return the forms with the own estimates of some `units` (m,) moved by `steps` (q, m)."""
+        rows = self.rows.copy()
+        rows[:, -1, units] += np.einsum("abm,bm->am", rows[:, : self.q, units], steps)
+        return replace(self, rows=rows)
+
     def substitute(self, change: np.ndarray) -> "Forms":
         """Return the forms for the columns `[x y] @ change`, with `change` (p + 1, p' + 1)."""
         q = self.q

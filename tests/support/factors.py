@@ -64,6 +64,22 @@ def schools(seed, n_schools=40, n_children=10, n_subgroups=3, n_rows=10, spread=
     return Drawn(data, "y ~ x + w + (1 + z | school / child)", labels, alpha, BETA)
 
 
+def families(seed, n_families=150, size=4, n_subgroups=1):
+    """Members differ more than their families do: by a gamma's spread, or 8 deviations apart."""
+    rng, n_units = np.random.default_rng(seed), n_families * size
+    labels, alpha = rng.integers(n_subgroups, size=n_units), 4.0 * np.arange(n_subgroups)[:, None]
+    own = (
+        1.5 * (rng.gamma(2, size=n_units) - 2) if n_subgroups == 1 else rng.normal(0, 0.5, n_units)
+    )
+    member = np.arange(n_units).repeat(10)
+    x, noise = rng.normal(size=(2, len(member)))
+    mean = BETA["x"] * x + (alpha[labels, 0] + own)[member]
+    mean += rng.normal(0, 1.5, n_families)[member // size]
+    data = pd.DataFrame({"family": member // size, "member": member, "x": x, "mean": mean})
+    data["y"] = mean + noise / 2
+    return Drawn(data, "y ~ x + (1 | family / member)", labels, alpha, {"x": BETA["x"]})
+
+
 def covered(fit, drawn):
     """Return whether each interval holds the truth. Alpha's count only where S is right."""
     table = fit.coef_table()
