@@ -34,7 +34,7 @@ class Filtered(NamedTuple):
     moments: Moments
     law: Law
     shared: Shared  # without its values, which depend on beta
-    effects: np.ndarray  # (p + 1, L) what was taken out of x and y
+    effects: np.ndarray  # (p + 1, L) in x and y, with the periods' as the rows show them
     shift: np.ndarray  # (q, q) what the effects add to the covariance of every alpha, over sigma2
 
 

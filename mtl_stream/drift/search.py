@@ -14,7 +14,7 @@ from mtl_stream.drift.timeline import Ends, Law, whiten
 _SAMPLE_ROWS, _FEWEST_UNITS = 50_000, 40
 _SIGNIFICANT = 8.0  # the gain in deviance over no drift that chance gives in under 1% of data sets
 _SETTLED = 0.1  # the change of the deviance in a turn
-_MOST_TURNS = 30  # they take up to about ten, but shocks that vanish only fade
+_MOST_TURNS = 30  # three rows a time take up to about twenty
 
 
 class Point(NamedTuple):
