@@ -14,7 +14,7 @@ from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.levels import ROUGH, Levels, Part
 from mtl_stream.fitting.members import Grouping, Members
 from mtl_stream.fitting.options import FitOptions
-from mtl_stream.fitting.supplier import SummarySupplier
+from mtl_stream.fitting.supplier import SummarySupplier, naming_confounded
 from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.further import errors
 from mtl_stream.further.joint import Joint, SpannedError
@@ -38,6 +38,11 @@ _SETTLED, _MOVED = 1e-3, 1e-2
 _MOST_ROUNDS = 10  # they only prepare a search; the joint fit that follows is exact
 # Until the effects are known they pass for noise, so only values this far out are doubted.
 LEAST_WILD = 1000.0
+_BY_ROUNDING = (
+    "has an effect that is lost to rounding beside those of the periods or levels. A few rows "
+    "outweigh all the rest, as counts in the billions do beside small ones. Check those rows, or "
+    "model the logarithm of such counts."
+)
 
 
 def _some(moments: Moments, units: np.ndarray) -> Moments:
@@ -77,9 +82,9 @@ class FurtherSupplier(SummarySupplier):
             self.levels = levels = Levels(self._summaries, design, self._threads)
             units, evidence = self._trusted(levels.moments)
             part = Part(units, evidence, np.ones((1, len(units))), np.zeros(len(units), bool))
-            levels.begin(
-                part, known_components(evidence, options.psi, options.sigma2, design.correlated)
-            )
+            known = known_components(evidence, options.psi, options.sigma2, design.correlated)
+            with naming_confounded(evidence, _BY_ROUNDING):
+                levels.begin(part, known)
             self._net = self._repaired = levels.net()
             self._intact = np.arange(len(self._net.count))
         return self._net

@@ -40,6 +40,10 @@ from mtl_stream.summaries.moments import Moments
 from mtl_stream.summaries.summaries import Summaries
 
 MAX_COEFFICIENTS = 4000  # each of their three covariances takes 128 MB
+_BY_SUBGROUPS = (
+    "does not vary within the subgroups, so its effect cannot be told from theirs. "
+    "Drop it from the formula."
+)
 
 
 def check_grouping(forms: Forms, grouping: Grouping) -> None:
@@ -58,14 +62,11 @@ def check_grouping(forms: Forms, grouping: Grouping) -> None:
 
 
 @contextmanager
-def naming_confounded(evidence: Evidence) -> Iterator[None]:
+def naming_confounded(evidence: Evidence, why: str = _BY_SUBGROUPS) -> Iterator[None]:
     try:
         yield
     except ConfoundedError as error:
-        raise ModelError(
-            f"{evidence.terms[evidence.forms.q + error.args[0]]!r} does not vary within the "
-            "subgroups, so its effect cannot be told from theirs. Drop it from the formula."
-        ) from None
+        raise ModelError(f"{evidence.terms[evidence.forms.q + error.args[0]]!r} {why}") from None
 
 
 def arrange(

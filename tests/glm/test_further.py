@@ -7,6 +7,8 @@ from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
 import mtl_stream as mtl
+from mtl_stream.fitting.levels import Levels
+from mtl_stream.mixed.gls import ConfoundedError
 from tests.support import factors, public
 from tests.support.forecasts import drifting
 
@@ -142,3 +144,13 @@ def test_the_effects_of_small_schools_do_not_hide_subgroups():
     truth = drawn.labels[fit.units.get_level_values("child")]
     shares = pd.crosstab(truth, fit.labels.to_numpy(), normalize="index")
     assert (shares.max(axis=1) > 0.75).all()
+
+
+def test_an_effect_that_rounding_hides_is_named(monkeypatch):
+    def lost(*_):
+        raise ConfoundedError(0)
+
+    monkeypatch.setattr(Levels, "begin", lost)
+    drawn = factors.as_family(drifting(0, 20, 10, 1), "poisson", 0)
+    with pytest.raises(mtl.ModelError, match="'x' has an effect that is lost to rounding"):
+        mtl.fit(drawn.data, drawn.formula, family="poisson", time="time")
