@@ -11,7 +11,8 @@ from mtl_stream.drift.timeline import Chunk, Ends, Law, Timeline, whiten
 # spans of the data, beyond which it could stand in for the differences between units.
 _SHORTEST, _LONGEST = 1 / 3, 5.0
 _LEAST, _MOST = 1e-3, 1e4  # of the drift's variance, over that of a period's mean noise
-_STRIDE = 0.7  # of the search's first steps, in logarithms: it doubles or halves a number
+STRIDE = 0.7  # of the search's first steps, in logarithms: it doubles or halves a number
+_SHORTEST_STRIDE = 0.02  # about the standard error of those in a full sample
 _MOST_TIED = 0.9  # a lone unit would lose all
 _CLOSE = 0.01  # in the deviance: a tenth of a standard error
 
@@ -76,7 +77,13 @@ def _together(unit: np.ndarray, period: np.ndarray) -> float:
     return counts @ ((first * then).sum(axis=1) - 1) / max(counts @ (first.sum(axis=1) - 1), 1)
 
 
-def likeliest(sample: Chunk, deviance: Callable[[Law], float], start: Law) -> Law:
+def stride_after(first: Law, then: Law) -> float:
+    """Return that of a search which follows a move between these laws, and so goes less far."""
+    move = np.abs(np.log(np.divide(then, first))).max() if first.ratio and then.ratio else STRIDE
+    return float(np.clip(move, _SHORTEST_STRIDE, STRIDE))
+
+
+def likeliest(sample: Chunk, deviance: Callable[[Law], float], start: Law, stride: float) -> Law:
     """Return the best law that has some drift."""
     from scipy.optimize import minimize
 
@@ -96,7 +103,7 @@ def likeliest(sample: Chunk, deviance: Callable[[Law], float], start: Law) -> La
     starts = np.log([start] if start.ratio else np.divide(tries, [weight, 1])).clip(*bounds.T)
     first = min(starts, key=at) if len(starts) > 1 else starts[0]
     # The other corners lie towards the middle, so that the bounds do not flatten the simplex.
-    inward = np.where(first < bounds.mean(axis=1), _STRIDE, -_STRIDE)
+    inward = np.where(first < bounds.mean(axis=1), stride, -stride)
     simplex = first + np.vstack([[0, 0], np.diag(inward)])
     options = {"initial_simplex": simplex, "fatol": _CLOSE, "xatol": np.inf}
     found = minimize(at, first, method="Nelder-Mead", bounds=bounds, options=options)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_stream.drift.columns import Columns, in_columns
-from mtl_stream.drift.law import Visits, likeliest
+from mtl_stream.drift.law import STRIDE, Visits, likeliest, stride_after
 from mtl_stream.drift.periods import Shocks, refitted
 from mtl_stream.drift.timeline import Ends, Law, whiten
 
@@ -74,8 +74,8 @@ class Search:
             fitted.sigma2 / kept / basis.y_scale**2,
         )
 
-    def _best(self, start: Law) -> Point:
-        return self._at(likeliest(self._sample, lambda law: self._at(law).deviance, start))
+    def _best(self, start: Law, stride: float = STRIDE) -> Point:
+        return self._at(likeliest(self._sample, lambda law: self._at(law).deviance, start, stride))
 
     def law(self, start: Law, membership: np.ndarray | None = None) -> Law:
         """Return the likeliest at the present effects. `membership` is (S, M)."""
@@ -109,9 +109,11 @@ class Search:
         return precision
 
     def _turns(self, point: Point, shocks: Shocks, *, drifts: bool) -> tuple[Point, Shocks]:
+        stride = STRIDE
         for _ in range(_MOST_TURNS):
             last, precision = point, self._move(point, shocks)
-            point = self._best(point.law) if drifts else self._at(Law())
+            point = self._best(point.law, stride) if drifts else self._at(Law())
+            stride = stride_after(last.law, point.law)
             if abs(point.deviance - last.deviance) < _SETTLED:
                 break
             effects = point.residual @ self._solved[:, self.columns.timeline.periods]

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from mtl_stream.blas import one_blas_thread
 from mtl_stream.drift.columns import Columns
 from mtl_stream.drift.filtering import Filtered, filtered
 from mtl_stream.drift.search import Found, Search
@@ -81,7 +82,7 @@ class TimeSupplier(FurtherSupplier):
         assert self.levels.timeline is not None
         self._timeline: Timeline = replace(self.levels.timeline, table=self.levels.table)
         rows, n_rows = self._timeline.sizes[0], self.sample.n_rows
-        with self.stages.measure("drift"):
+        with self.stages.measure("drift"), one_blas_thread():
             solved, self._penalty = self._first_effects()
             search, is_thin = self._new_search(solved), rows.mean() < _FULL_PERIOD
             shared = self._filter(search.in_turn() if is_thin else search.once()).shared
