@@ -98,8 +98,7 @@ def estimate(
     fitted, evidence, covariance, loglik, finish, price = fitter(evidence, trusted, known, members)
     forms, inliers = evidence.forms, evidence.without(members.outliers).forms
     trusted = trusted.without(members.outliers)
-    gls, share = fitted.gls, membership.sum(axis=1) / forms.n_units
-    plain = Mixture(gls.alpha, gls.beta, share, fitted.factor, float(fitted.sigma2))
+    gls, plain = fitted.gls, Mixture.of(fitted, membership)
 
     covariance = fitted.sigma2 * covariance
     if members.found is not None:
@@ -111,12 +110,12 @@ def estimate(
             loglik = forms.n_rows * np.log(evidence.basis.y_scale / np.sqrt(2 * np.pi))
             loglik += (evidence.log_weight - found.deviance - price) / 2
 
-    errors = Errors(covariance, _degrees_of_freedom(trusted, known, len(share)))
+    errors = Errors(covariance, _degrees_of_freedom(trusted, known, plain.n_subgroups))
     effects = unit_effects(forms, membership, gls.alpha, gls.beta, fitted.factor)
     population = Population(
         alpha=gls.alpha,
         beta=gls.beta,
-        share=share,
+        share=plain.share,
         factor=fitted.factor,
         sigma2=plain.sigma2,
         errors=errors,

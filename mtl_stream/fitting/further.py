@@ -12,13 +12,14 @@ from mtl_stream.fitting.estimate import Fitted, estimate
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.levels import ROUGH, Levels, Part
-from mtl_stream.fitting.members import Grouping, Members
+from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.rivals import Rivals
 from mtl_stream.fitting.supplier import SummarySupplier, naming_confounded
 from mtl_stream.formula.design import Aliases, Design
 from mtl_stream.further import errors
 from mtl_stream.further.joint import Joint, SpannedError
-from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.basis import Basis, change_of
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
 from mtl_stream.mixed.gls import Membership, dense
 from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
@@ -97,6 +98,33 @@ class FurtherSupplier(SummarySupplier):
     def own_pull(self, basis: Basis) -> np.ndarray:
         """Return (q, M) that of the latest fit, in the user's terms."""
         return basis.jacobian[: basis.q, : basis.q] @ self._point.own_pull()
+
+    def rivals(self, mixture: Mixture, outliers: np.ndarray) -> Rivals | None:
+        """Return those of the latest fit, whose subgroups are `mixture`, if it can have any."""
+        evidence, point = self._prepared[0], self._point
+        basis, units = evidence.basis, self._intact[~outliers[self._intact]]
+        if mixture.n_subgroups == 1 or not 0 <= basis.intercept < basis.q:
+            return None
+        if (nest := self.levels.nest(units)) is None:
+            return None
+        effects = self.levels.record(point, basis.y_scale, point.sigma2)[nest.number]
+        return Rivals(nest, effects, evidence, mixture)
+
+    def with_rivals(self, solution: Solution, latest: Solution) -> Solution:
+        """Add the rivals of the `latest` fit to `solution`, which may be in another basis."""
+        mixture, units = latest.population.as_mixture(), solution.units
+        if units.probabilities is None or not (rivals := self.rivals(mixture, units.outlying)):
+            return solution
+        portion = errors.random_portions(self._point)[rivals.nest.number].covariance
+        return rivals.averaged(
+            solution, change_of(latest.basis, solution.basis).covariance(portion)
+        )
+
+    def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
+        solution, unconverged = super().settle(grouping, purpose)
+        if self.levels.timeline is None:  # with one, the effects are not fitted to the subgroups
+            solution = self.with_rivals(solution, solution)
+        return solution, unconverged
 
     def _trusted(self, moments: Moments) -> tuple[np.ndarray, Evidence]:
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
@@ -181,11 +209,12 @@ class FurtherSupplier(SummarySupplier):
         with self.stages.measure("variance components"):
             for _ in range(_MOST_ROUNDS):
                 membership = posterior(evidence.forms, grouping).membership
-                fitted, point = self._fit(self._part(evidence, membership, none), ROUGH)
+                fitted, self._point = self._fit(self._part(evidence, membership, none), ROUGH)
                 last, evidence = evidence, self._take_effects()
-                evidence = replace(
-                    evidence, forms=evidence.forms.moved(self._intact, point.own_pull())
-                )
+                forms = evidence.forms.moved(self._intact, self._point.own_pull())
+                if rivals := self.rivals(Mixture.of(fitted, membership), none):
+                    forms = rivals.jumped(forms)
+                evidence = replace(evidence, forms=forms)
                 if _moved(last, evidence, fitted) < _SETTLED:
                     break
                 grouping = polish(evidence.forms, known, grouping)[0]
@@ -243,7 +272,7 @@ class FurtherSupplier(SummarySupplier):
             errors.beyond(point),
         )
         kinds = dict(zip(("clustered", "errors"), sandwich.errors(sigma2, model), strict=True))
-        portions = errors.random_portions(point)
+        portions = list(errors.random_portions(point).values())
         kinds = {
             name: errors.with_few_levels(each, portions, basis, grow=name != "model")
             for name, each in (kinds | {"model": model}).items()

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mtl_stream.drift.timeline import Timeline
 from mtl_stream.errors import ModelError
+from mtl_stream.fitting.rivals import Nest
 from mtl_stream.formula.categories import reference
 from mtl_stream.formula.design import Design
 from mtl_stream.formula.features import sorted_labels
@@ -227,11 +228,14 @@ class Levels:
         size = np.abs(effects[order])
         return int(order[np.flatnonzero(size > _ROUNDING * size.max())[-1]])
 
-    def _is_nested(self, key: int) -> bool:
-        for (keys, _), starts in zip(self.table.pieces, self.table.starts, strict=True):
-            if (keys[key] != keys[key, starts[:-1]].repeat(np.diff(starts))).any():
-                return False
-        return True
+    def nest(self, units: np.ndarray) -> Nest | None:
+        """Return the finest random factor with an intercept that these units are nested in."""
+        parts, factors = self._design.parsed.further, self.table.factors
+        for number in sorted(range(len(parts)), key=lambda number: -len(self.labels[number])):
+            part, key = parts[number], factors[number].key
+            if part.random and not part.terms[0] and (level := self.table.nesting(key)) is not None:
+                return Nest(number, units, np.argsort(self._ranks[number])[level[units]])
+        return None
 
     def record(self, point: Joint, y_scale: float, sigma2: float) -> tuple[LevelEffects, ...]:
         found, variance = [], sigma2 / y_scale**2
@@ -249,7 +253,7 @@ class Levels:
                     np.sqrt(np.maximum(np.einsum("aal->al", errors), 0.0)),
                     spread,
                     variance * root @ root.T,
-                    self._is_nested(factor.key),
+                    self.table.nesting(factor.key) is not None,
                 )
             )
         return tuple(found)

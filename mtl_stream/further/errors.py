@@ -35,18 +35,18 @@ class Portion(NamedTuple):
     growth: float = 0.0  # the share by which plugging that variance in understates it
 
 
-def random_portions(point: Joint) -> list[Portion]:
-    """Return each random factor's.
+def random_portions(point: Joint) -> dict[int, Portion]:
+    """Return each random factor's, by its number.
 
     Its r columns' correlations are estimated from n levels. As in a growth curve model, that adds
     (r - 1) / (n - r - 1) to an estimate's variance, and takes as much from what is shown of it.
     """
-    found = []
+    found = {}
     for number, root in enumerate(point.table.split(covariance(point) @ point.solved.effects[:-1])):
         if point.roots[number] is not None:
             (r, n), part = root.shape[1:], point.sigma2 * np.einsum("ial,jal->ij", root, root)
             growth = (1 + (r - 1) / max(n - r - 1, 1)) ** 2 - 1
-            found.append(Portion(part, point.degrees_of_freedom(number)[1], growth))
+            found[number] = Portion(part, point.degrees_of_freedom(number)[1], growth)
     return found
 
 
@@ -159,5 +159,5 @@ def clustered_by(point: Joint, keys: Sequence[int], added: np.ndarray) -> Errors
     # A difference of sums of squares can come out negative in some direction.
     root = square_root(inverse)
     half = root @ square_root(root @ meat @ root)
-    total = half @ half.T + added + sum(each.covariance for each in random_portions(point))
+    total = half @ half.T + added + sum(each.covariance for each in random_portions(point).values())
     return Errors(total, np.full(size, fewest - 1.0 if fewest > 1 else np.nan))

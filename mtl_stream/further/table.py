@@ -131,6 +131,15 @@ class Table:
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(work, range(threads)))
 
+    def nesting(self, key: int) -> np.ndarray | None:
+        """Return the one level of each of the cells' units, or None if some unit has several."""
+        level = np.zeros(len(self.place), int)
+        for (keys, _), starts in zip(self.pieces, self.starts, strict=True):
+            level[keys[0, starts[:-1]]] = first = keys[key, starts[:-1]]
+            if (keys[key] != first.repeat(np.diff(starts))).any():
+                return None
+        return level
+
     def level_means(self, number: int, columns: slice) -> np.ndarray:
         """Return (n, levels) a factor's weighted means of some of the columns z, x and y."""
         factor, loadings = self.factors[number], self.loadings[columns]

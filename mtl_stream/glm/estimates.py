@@ -50,8 +50,3 @@ class Centre:
 
     def halfway(self, other: "Centre") -> "Centre":
         return Centre(*((own + getattr(other, name)) / 2 for name, own in vars(self).items()))
-
-
-def change_of(source: Basis, target: Basis) -> Basis:
-    """Return the basis whose "user's terms" for `source`'s working ones are `target`'s."""
-    return Basis(0 * target.centre, np.linalg.solve(target.jacobian, source.jacobian), target.q, -1)

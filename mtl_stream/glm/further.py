@@ -17,14 +17,15 @@ from mtl_stream.columns.matching import UnitFinder
 from mtl_stream.fitting.further import FurtherSupplier
 from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
+from mtl_stream.fitting.rivals import Rivals
 from mtl_stream.fitting.supplier import naming_confounded
 from mtl_stream.fusion.candidates import Candidates
-from mtl_stream.glm.estimates import Centre, change_of
+from mtl_stream.glm.estimates import Centre
 from mtl_stream.glm.passes import RowModel
 from mtl_stream.glm.solver import Solver
 from mtl_stream.glm.supplier import GlmSupplier, dispersions
 from mtl_stream.glm.working import Link, working_summaries
-from mtl_stream.mixed.basis import square_root
+from mtl_stream.mixed.basis import change_of, square_root
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known
 from mtl_stream.mixed.sandwich import Errors
@@ -104,12 +105,14 @@ class FurtherGlmSupplier(GlmSupplier):
         members = replace(members, subgroup=np.arange(shares.shape[0]))
         return self._linear(link, members, basis.psi(solution.population.psi))
 
-    def _take(self, effects: tuple[LevelEffects, ...]) -> None:
+    def _take(self, effects: tuple[LevelEffects, ...], rivals: Rivals | None = None) -> None:
         if self._effects:
             effects = tuple(
                 replace(new, values=new.values.clip(old.values - _LONGEST, old.values + _LONGEST))
                 for new, old in zip(effects, self._effects, strict=True)
             )
+        if rivals:
+            effects[rivals.nest.number].values[0] += rivals.jumps()
         self._effects = effects
         self.use_effects(effects)
 
@@ -126,9 +129,15 @@ class FurtherGlmSupplier(GlmSupplier):
             return super().prepare(options)
         self._effects = ()
         self._take(self._linear(None, Members.certain(one), None).joint.further)
+        return self._take_turns(options)
+
+    def _take_turns(
+        self, options: FitOptions, labels: np.ndarray | None = None
+    ) -> tuple[Evidence, Known]:
+        """Settle the effects for certain `labels`, or for one subgroup."""
         for _ in range(_MOST_TURNS):
             prepared, one = super().prepare(options), np.zeros(self.sample.n_units, int)
-            linear = self._at(super().settle(one, Purpose())[0]).joint
+            linear = self._at(super().settle(one if labels is None else labels, Purpose())[0]).joint
             if not self._moved(linear.further, _SETTLED):
                 return prepared
             self._take(linear.further)
@@ -167,9 +176,10 @@ class FurtherGlmSupplier(GlmSupplier):
             return None
         self._of_one = False
         joint, *_, linear = self._at(super().settle(grouping, Purpose())[0])
-        if not self._moved(joint.further, _MOVED):
+        rivals = linear.rivals(joint.population.as_mixture(), joint.units.outlying)
+        if not (self._moved(joint.further, _MOVED) or (rivals and rivals.jumps().any())):
             return None
-        self._take(joint.further)
+        self._take(joint.further, rivals)
         if any(each.nested for each in self._effects):
             pull = linear.own_pull(joint.basis)
             self._passes.model = replace(self._passes.model, shifts=(), pull=pull)
@@ -192,6 +202,8 @@ class FurtherGlmSupplier(GlmSupplier):
             return self._estimated(solver.settle(members, None, unconverged))
 
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
+        if self._effects and not isinstance(grouping, Mixture) and grouping.any():
+            self._take_turns(replace(self._options, noise="common"), grouping)
         model = self._passes.model
         solution, unconverged = (super().settle if model.pull is None else self._without_pull)(
             grouping, purpose
@@ -216,7 +228,7 @@ class FurtherGlmSupplier(GlmSupplier):
         random = [part.random for part in self.sample.design.parsed.further]
         price = 0.0 if not any(random) else price if all(random) else np.nan
         self.sample = replace(self.sample, n_passes=self._passes.rows.count)
-        return replace(
+        solution = replace(
             solution,
             population=replace(ours, **kinds),
             units=replace(solution.units, carried=change.psi(joint.units.carried)),
@@ -225,4 +237,5 @@ class FurtherGlmSupplier(GlmSupplier):
                 for new, old in zip(joint.further, self._effects, strict=True)
             ),
             loglik=solution.loglik - price / 2,
-        ), unconverged or self._unsettled
+        )
+        return linear.with_rivals(solution, joint), unconverged or self._unsettled

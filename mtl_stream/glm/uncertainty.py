@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mtl_stream.families import BINOMIAL, FAMILIES, POISSON
-from mtl_stream.glm.estimates import change_of
 from mtl_stream.glm.integral import Integral
 from mtl_stream.glm.objective import Objective, Point, directions
 from mtl_stream.glm.sampled import sample
-from mtl_stream.mixed.basis import Basis
+from mtl_stream.mixed.basis import Basis, change_of
 from mtl_stream.mixed.effects import unit_effects
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms

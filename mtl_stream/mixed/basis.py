@@ -77,6 +77,11 @@ class Basis:
         return np.linalg.solve(self.jacobian[: self.q, : self.q], root)
 
 
+def change_of(source: Basis, target: Basis) -> Basis:
+    """Return the basis whose "user's terms" for `source`'s working ones are `target`'s."""
+    return Basis(0 * target.centre, np.linalg.solve(target.jacobian, source.jacobian), target.q, -1)
+
+
 def square_root(matrix: np.ndarray) -> np.ndarray:
     """Return the symmetric root of `matrix`, with negative eigenvalues taken as zero."""
     values, vectors = np.linalg.eigh(matrix)

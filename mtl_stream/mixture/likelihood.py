@@ -8,8 +8,9 @@ from scipy.special import digamma, gammaln
 
 from mtl_stream.cores import Sums, summed
 from mtl_stream.mixed.forms import Forms
+from mtl_stream.mixed.gls import Membership
 from mtl_stream.mixed.minimise import MAX_ITERATIONS, Minimum, factor_metric, minimise
-from mtl_stream.mixed.reml import Known
+from mtl_stream.mixed.reml import Known, MixedFit
 from mtl_stream.mixture.kernel import sweep
 from mtl_stream.mixture.view import EVERYTHING, look
 
@@ -29,6 +30,12 @@ class Mixture:
     sigma2: float
     tail: float = 0.0  # one over Student's degrees of freedom; 0 for normal tails
     view: np.ndarray = field(default_factory=lambda: EVERYTHING)  # whose coordinates these are
+
+    @classmethod
+    def of(cls, fitted: MixedFit, membership: Membership) -> "Mixture":
+        """Return the normal one that was fitted, given the `membership` (S, M)."""
+        gls, share = fitted.gls, membership.sum(axis=1) / membership.shape[1]
+        return cls(gls.alpha, gls.beta, share, fitted.factor, float(fitted.sigma2))
 
     @property
     def n_subgroups(self) -> int:

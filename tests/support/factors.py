@@ -98,5 +98,5 @@ def as_family(drawn, family, seed, scale=0.5, shift=-1.0):
     rng, eta = np.random.default_rng(seed + 10**6), shift + scale * drawn.data["mean"]
     y = rng.poisson(np.exp(eta)) if family == "poisson" else 1 * (rng.logistic(size=len(eta)) < eta)
     beta = {name: scale * value for name, value in drawn.beta.items()}
-    alpha = scale * drawn.alpha + [shift, 0]
+    alpha = scale * drawn.alpha + shift * np.eye(1, drawn.alpha.shape[1])
     return Drawn(drawn.data.assign(y=y), drawn.formula, drawn.labels, alpha, beta)
