@@ -15,7 +15,7 @@ from pages import Page, markdown
 
 import mtl_stream as mtl
 from tests.support.factors import as_family, covered, families, schools, shocks
-from tests.support.forecasts import drifting
+from tests.support.forecasts import drifting, in_regions
 
 ABSORBED = "factor(period)"
 CASES = {
@@ -51,6 +51,8 @@ DRIFT = {
         drifting, n_units=30, n_periods=150, kept=0.15, n_subgroups=1
     ),
     "no drift": partial(drifting, drift=0.0, shared=0.0),
+    "30 regions of 6 units": in_regions,
+    "the same; one population": partial(in_regions, n_subgroups=1),
 }
 FAMILIES = {
     "shocks, absorbed": partial(shocks, term="absorb(period)", n_subgroups=1),

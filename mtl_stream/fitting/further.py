@@ -101,13 +101,13 @@ class FurtherSupplier(SummarySupplier):
 
     def rivals(self, mixture: Mixture, outliers: np.ndarray) -> Rivals | None:
         """Return those of the latest fit, whose subgroups are `mixture`, if it can have any."""
-        evidence, point = self._prepared[0], self._point
+        evidence = self._prepared[0]
         basis, units = evidence.basis, self._intact[~outliers[self._intact]]
         if mixture.n_subgroups == 1 or not 0 <= basis.intercept < basis.q:
             return None
         if (nest := self.levels.nest(units)) is None:
             return None
-        effects = self.levels.record(point, basis.y_scale, point.sigma2)[nest.number]
+        effects = self.levels.record(self._point, basis.y_scale, self._point.sigma2)[nest.number]
         return Rivals(nest, effects, evidence, mixture)
 
     def with_rivals(self, solution: Solution, latest: Solution) -> Solution:
@@ -122,9 +122,7 @@ class FurtherSupplier(SummarySupplier):
 
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         solution, unconverged = super().settle(grouping, purpose)
-        if self.levels.timeline is None:  # with one, the effects are not fitted to the subgroups
-            solution = self.with_rivals(solution, solution)
-        return solution, unconverged
+        return self.with_rivals(solution, solution), unconverged
 
     def _trusted(self, moments: Moments) -> tuple[np.ndarray, Evidence]:
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
@@ -175,9 +173,8 @@ class FurtherSupplier(SummarySupplier):
                 "told apart. Drop the category from the formula, or make it a random effect."
             ) from None
 
-    def _take_effects(self) -> Evidence:
-        """Make the prepared evidence that of the latest effects, with the same weights."""
-        (old, known, weighing), repaired = self._prepared, self._repaired
+    def _less_effects(self) -> Moments:
+        repaired = self._repaired
         self._net = self._repaired = net = self.levels.net()
         if len(self._intact) < len(net.count):
             mean, cross = repaired.mean.copy(), repaired.cross.copy()
@@ -186,7 +183,12 @@ class FurtherSupplier(SummarySupplier):
                 net.cross[self._intact],
             )
             self._repaired = replace(net, mean=mean, cross=cross)
-        plain = gather_evidence(self._repaired, old.basis)
+        return self._repaired
+
+    def _take_effects(self) -> Evidence:
+        """Make the prepared evidence that of the latest effects, with the same weights."""
+        old, known, weighing = self._prepared
+        plain = gather_evidence(self._less_effects(), old.basis)
         evidence = plain.reweigh(old.weight)
         if weighing:
             same = weighing.trusted is old
@@ -212,7 +214,8 @@ class FurtherSupplier(SummarySupplier):
                 fitted, self._point = self._fit(self._part(evidence, membership, none), ROUGH)
                 last, evidence = evidence, self._take_effects()
                 forms = evidence.forms.moved(self._intact, self._point.own_pull())
-                if rivals := self.rivals(Mixture.of(fitted, membership), none):
+                given = fit_mixed(evidence.forms, membership, known, tolerance=ROUGH)
+                if rivals := self.rivals(Mixture.of(given, membership), none):
                     forms = rivals.jumped(forms)
                 evidence = replace(evidence, forms=forms)
                 if _moved(last, evidence, fitted) < _SETTLED:

@@ -193,11 +193,12 @@ class Levels:
         self.matters = point.leverage[0].mean() + point.leverage[1] > _SLIGHT
         if self.matters and (self.timeline is None or any(random[:-1])):
             point = self.fit(part, factor, known, ROUGH)[1]
-            if self.timeline:
-                point = self.solve(
-                    part, point.factor, known, Start([*point.roots[:-1], wide[-1]]), ROUGH
-                )
+            point = self.with_periods(part, point, wide[-1]) if self.timeline else point
         self.first, self.within_leverage = (point, part), point.leverage[1]
+
+    def with_periods(self, part: Part, point: Joint, root: np.ndarray | None) -> Joint:
+        """Return a fit's effects with another `root` for the periods of a time."""
+        return self.solve(part, point.factor, point.known, Start([*point.roots[:-1], root]), ROUGH)
 
     def _without_spanned(self, part: Part, factor: np.ndarray, known: Known, start: Start) -> Joint:
         """Solve for the absorbed effects, less the levels that add nothing to the model."""

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixture.likelihood import Mixture, Posterior, posterior
@@ -32,18 +31,14 @@ class Nest(NamedTuple):
     level: np.ndarray  # (m,) the place of each one's level
 
 
-def _one_higher(basis: Basis) -> np.ndarray:
-    """Return (q,) the working theta that adds 1 to the user's intercept."""
-    return np.linalg.inv(basis.jacobian[: basis.q, : basis.q])[:, basis.intercept]
-
-
 class Rivals:
     """`evidence` is less the `effects`. Arrays are (shifts, levels) unless they say otherwise."""
 
     def __init__(
         self, nest: Nest, effects: LevelEffects, evidence: Evidence, mixture: Mixture
     ) -> None:
-        self.nest, self._mixture, self._up = nest, mixture, _one_higher(basis := evidence.basis)
+        self.nest, self._mixture, basis = nest, mixture, evidence.basis
+        self._up = basis.one_higher()[: basis.q]
         gap = np.ptp(basis.theta(mixture.alpha, mixture.beta)[:, basis.intercept])
         own, variance = effects.values[0], effects.variance.copy()
         self._shifts = _GRID * min(_PAST_THE_GAP * gap, _DEVIATIONS * np.sqrt(variance[0, 0]))
@@ -100,7 +95,7 @@ class Rivals:
         probabilities, components = kept * units.probabilities + other, units.components
         if components is not None:
             components = kept * components + solution.components.shares_given(other.T).T
-        up, (mean, doubt) = _one_higher(solution.basis), np.zeros((2, len(kept)))
+        up, (mean, doubt) = solution.basis.one_higher()[: len(self._up)], np.zeros((2, len(kept)))
         mean[places], doubt[places] = self._mean[level], self._doubt[level]
 
         first, whole = np.eye(len(effects.values), 1), effects.variance[0, 0] + self._added

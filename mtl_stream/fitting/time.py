@@ -17,14 +17,17 @@ from mtl_stream.fitting.cautions import about_levels
 from mtl_stream.fitting.estimate import Fitted, fit_units
 from mtl_stream.fitting.further import LEAST_WILD, FurtherSupplier
 from mtl_stream.fitting.inspection import Inspection
+from mtl_stream.fitting.levels import ROUGH, Part
 from mtl_stream.fitting.members import Grouping, Members
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.supplier import SummarySupplier
 from mtl_stream.fitting.wild import Extremes
 from mtl_stream.formula.design import Design
-from mtl_stream.further.errors import Portion, with_few_levels
+from mtl_stream.further.errors import Portion, added_along, with_few_levels
+from mtl_stream.further.joint import Joint
+from mtl_stream.mixed.basis import Basis
 from mtl_stream.mixed.evidence import Evidence
-from mtl_stream.mixed.reml import Known
+from mtl_stream.mixed.reml import Known, MixedFit
 from mtl_stream.mixture.likelihood import Mixture, posterior
 from mtl_stream.model.forecasts import residual_columns, residual_mix
 from mtl_stream.model.solution import Solution
@@ -82,6 +85,9 @@ class TimeSupplier(FurtherSupplier):
         assert self.levels.timeline is not None
         self._timeline: Timeline = replace(self.levels.timeline, table=self.levels.table)
         rows, n_rows = self._timeline.sizes[0], self.sample.n_rows
+        (evidence, _, weighing), trust = self._prepared, np.zeros(self.sample.n_units)
+        trust[self._intact] = weighing.units.trust[self._intact] if weighing else 1.0
+        self._trust, self._precision = trust, evidence.weight
         with self.stages.measure("drift"), one_blas_thread():
             solved, self._penalty = self._first_effects()
             search, is_thin = self._new_search(solved), rows.mean() < _FULL_PERIOD
@@ -94,20 +100,24 @@ class TimeSupplier(FurtherSupplier):
         return self._prepare_filtered()
 
     def _first_effects(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return (k, L) those in each centred column, and the `penalty` for `filtered`."""
+        """Return (k, L) those in each centred column, and the `penalty` for `filtered`.
+
+        Those in y are less what the subgroups' differences put there.
+        """
         point, part = self.levels.first
-        basis, v = part.evidence.basis, point.solved.effects
+        basis, alpha = part.evidence.basis, point.gls.alpha
+        own, rest = np.split(point.solved.effects, [alpha.size])
+        v = np.vstack([own.reshape(*alpha.shape, -1).sum(axis=0), rest])
+        v[-1] -= (alpha - point.shares.mean(axis=1) @ alpha).ravel() @ own
         back, random = np.linalg.inv(basis.matrix).T, point.system.random.copy()
         random[self._timeline.periods] = False
         root = back @ v[:, random] * basis.y_scale / np.sqrt(point.sigma2)
         return back @ point.user_effects(v), root @ root.T
 
     def _new_search(self, solved: np.ndarray) -> Search:
-        (evidence, _, weighing), trust = self._prepared, np.zeros(self.sample.n_units)
-        trust[self._intact] = weighing.units.trust[self._intact] if weighing else 1.0
         basis, sigma2 = self.levels.first[1].evidence.basis, self._options.sigma2
-        columns = Columns(self._timeline, self.levels.moments, basis, solved, trust, sigma2)
-        self._search = Search(columns, solved, evidence.weight)
+        columns = Columns(self._timeline, self.levels.moments, basis, solved, self._trust, sigma2)
+        self._search = Search(columns, solved, self._precision)
         return self._search
 
     def _filter(self, found: Found) -> Filtered:
@@ -121,7 +131,26 @@ class TimeSupplier(FurtherSupplier):
         self._prepared = evidence, known, self._prepared[2]
         return evidence, known
 
+    def _fit(self, part: Part, tolerance: float | None = None) -> tuple[MixedFit, Joint]:
+        fitted, point = super()._fit(part, ROUGH)
+        point = self.levels.with_periods(part, point, self.levels.first[0].roots[-1])
+        self.levels.first = point, part
+        return fitted, point
+
+    def _less_effects(self) -> Moments:
+        """Filter again with the latest further effects. The law and the periods' effects stay."""
+        (solved, self._penalty), periods = self._first_effects(), self._timeline.periods
+        solved[:, periods] = self._found.solved[:, periods]
+        self._new_search(solved)
+        self._filter(self._found._replace(solved=solved))
+        return self._inspect(always=False).moments
+
     def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
+        return self._with_new_law(grouping) or (
+            super().improve(grouping) if self.sample.design.further else None
+        )
+
+    def _with_new_law(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
         """Estimate the law again: with one subgroup, slow drift can stand in for real gaps."""
         assert self._filtered is not None
         old = self._filtered.law
@@ -139,6 +168,11 @@ class TimeSupplier(FurtherSupplier):
     def _fitter(  # type: ignore[override]
         self, evidence: Evidence, trusted: Evidence, known: Known, members: Members
     ) -> Fitted:
+        sizes = members.membership.shape[0], len(self.levels.first[0].shares)
+        if self.sample.design.further and max(sizes) > 1:
+            self._point = self._fit(self._part(evidence, members.membership, members.outliers))[1]
+            evidence, weighing = self._take_effects(), self._prepared[2]
+            trusted = weighing.trusted if weighing else evidence
         assert self._filtered is not None
         fitted = fit_units(evidence, trusted, known, members, self.levels.within_leverage)
         gls, q = fitted.mixed.gls, evidence.forms.q
@@ -149,21 +183,37 @@ class TimeSupplier(FurtherSupplier):
         portion = Portion(
             fitted.mixed.sigma2 * (shift + evidence.from_prior(gls)), self._filtered.shared.df
         )
-        finish = partial(self._with_drift, fitted, portion, fitted.mixed.sigma2 * common)
+        constant, bars = self._of_the_constant(evidence.basis, len(gls.alpha))
+        carried = fitted.mixed.sigma2 * common + constant[:q, :q]
+        finish = partial(self._with_drift, fitted, [portion, *bars], carried)
+        shift += constant / fitted.mixed.sigma2
         # The steps give the estimates of one likelihood, but not its constant.
         return fitted._replace(
             covariance=fitted.covariance + shift, loglik=np.nan, price=np.nan, finish=finish
         )
 
+    def _of_the_constant(self, basis: Basis, n_subgroups: int) -> tuple[np.ndarray, list[Portion]]:
+        """Return (D, D) what further effects add to the intercept's error, and each bar's part.
+
+        The periods take the constant out of those effects, so no column of the filter holds it.
+        """
+        (point, part), up = self.levels.first, basis.one_higher(n_subgroups)
+        if not (self.sample.design.further and up.any()):
+            return np.zeros((len(up),) * 2), []
+        point = self.levels.with_periods(part, point, np.zeros((1, 1)))
+        added, bars = added_along(point, part.evidence.basis.one_higher(n_subgroups))
+        along = np.outer(up, up)
+        return added * along, [Portion(variance * along, df) for variance, df in bars]
+
     def _with_drift(
         self,
         fitted: Fitted,
-        portion: Portion,
+        portions: list[Portion],
         carried: np.ndarray,
         noise: np.ndarray,
         solution: Solution,
     ) -> Solution:
-        """`carried` (q, q) is what the shared effect adds to the covariance of every theta."""
+        """`carried` (q, q) is what the effects add to the covariance of every theta."""
         assert self._filtered is not None
         assert self._summaries.cells is not None
         solution, basis, levels = fitted.finish(noise, solution), solution.basis, self.levels
@@ -172,7 +222,7 @@ class TimeSupplier(FurtherSupplier):
         }
         solution = solution.with_errors(
             **{
-                name: with_few_levels(each, [portion], basis, grow=False)
+                name: with_few_levels(each, portions, basis, grow=False)
                 for name, each in kinds.items()
             }
         ).given_the_effects(fitted.mixed.gls)

@@ -10,6 +10,7 @@ from mtl_stream.further import kernels
 from mtl_stream.further.joint import Joint
 from mtl_stream.further.table import runs
 from mtl_stream.mixed.basis import Basis, square_root
+from mtl_stream.mixed.gls import solve_gls
 from mtl_stream.mixed.sandwich import Beyond, Errors
 
 _SCORE_VALUES = 1 << 21  # of the rows' scores at once
@@ -48,6 +49,18 @@ def random_portions(point: Joint) -> dict[int, Portion]:
             growth = (1 + (r - 1) / max(n - r - 1, 1)) ** 2 - 1
             found[number] = Portion(part, point.degrees_of_freedom(number)[1], growth)
     return found
+
+
+def added_along(point: Joint, step: np.ndarray) -> tuple[float, list[tuple[float, float]]]:
+    """Return what the effects add to the variance of a `step` (D,), were all else known.
+
+    With it come each random factor's part of that variance, and its degrees of freedom.
+    """
+    plain = solve_gls(point.forms.weigh(point.factor), point.shares).covariance()
+    pull, own = (np.linalg.pinv(each, hermitian=True) @ step for each in (covariance(point), plain))
+    whole = 1 / (step @ pull)
+    parts = [(whole**2 * pull @ part @ pull, df) for part, df, _ in random_portions(point).values()]
+    return point.sigma2 * max(whole - 1 / (step @ own), 0.0), parts
 
 
 def with_few_levels(

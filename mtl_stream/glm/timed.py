@@ -106,6 +106,9 @@ class TimedGlmSupplier(GlmSupplier):
     def rescore(self, found: Candidates[Grouping]) -> Candidates[Grouping]:
         return found
 
+    def improve(self, grouping: Grouping) -> tuple[Evidence, Known] | None:
+        return self._linear.improve(grouping)
+
     def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
         solution, unconverged = self._linear.settle(grouping, purpose)
         self.sample = replace(

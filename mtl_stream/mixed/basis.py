@@ -70,6 +70,11 @@ class Basis:
         """Return the working covariance (D, D) of the same in the user's terms."""
         return self.errors(self.errors(covariance).T)
 
+    def one_higher(self, n_subgroups: int = 1) -> np.ndarray:
+        """Return (D,) the step in alpha and beta that adds 1 to the intercept, if there is one."""
+        step = np.linalg.inv(self.jacobian[:-1, :-1])[:, self.intercept] * (self.intercept >= 0)
+        return np.append(np.tile(step[: self.q], n_subgroups), step[self.q :])
+
     def working_root(self, psi: np.ndarray) -> np.ndarray:
         """Return L (q, q) such that L L' is the user's `psi` in working coordinates."""
         scale = np.sqrt(np.where(np.diag(psi) > 0, np.diag(psi), 1.0))

@@ -1,5 +1,6 @@
 """Eight forecasting tasks on public panels, and simulated units that drift."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -103,3 +104,13 @@ def drifting(
     rows["y"] = y[unit, time] + rng.normal(size=len(unit))
     alpha[:, 0] += effect[time].mean()  # a fit's shared effect averages zero over the rows
     return Drawn(pd.DataFrame(rows), "y ~ x + (1 + z | unit)", labels, alpha, {"x": 0.5})
+
+
+def in_regions(seed, n_regions=30, size=6, **options):
+    """Drifting units in regions, whose levels spread three times as widely as the units' do."""
+    drawn = drifting(seed, n_regions * size, **{"n_periods": 20, "drift": 0.5} | options)
+    rows, rng = drawn.data, np.random.default_rng(seed + 10**7)
+    rows["region"] = rows.unit // size
+    level = rng.normal(0, 1.5, n_regions)[rows.region]
+    rows[["y", "mean"]] += level[:, None]
+    return replace(drawn, formula=f"{drawn.formula} + (1 | region)")
