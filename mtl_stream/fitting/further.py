@@ -12,7 +12,7 @@ from mtl_stream.fitting.estimate import Fitted, estimate
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.levels import ROUGH, Levels, Part
-from mtl_stream.fitting.members import Grouping, Members, Purpose
+from mtl_stream.fitting.members import Grouping, Members
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.rivals import Rivals
 from mtl_stream.fitting.supplier import SummarySupplier, naming_confounded
@@ -119,10 +119,6 @@ class FurtherSupplier(SummarySupplier):
         return rivals.averaged(
             solution, change_of(latest.basis, solution.basis).covariance(portion)
         )
-
-    def settle(self, grouping: Grouping, purpose: Purpose) -> tuple[Solution, str]:
-        solution, unconverged = super().settle(grouping, purpose)
-        return self.with_rivals(solution, solution), unconverged
 
     def _trusted(self, moments: Moments) -> tuple[np.ndarray, Evidence]:
         """Return the units whose cells can be used, with wild ones too light to move an effect."""
@@ -286,11 +282,12 @@ class FurtherSupplier(SummarySupplier):
         solution = solution.with_errors(**kinds).given_the_effects(point.gls)
         carried = np.zeros_like(solution.units.borrowed)
         carried[part.units] = sigma2 * point.theta_spread()
-        return replace(
+        solution = replace(
             solution,
             units=replace(solution.units, carried=carried),
             further=levels.record(point, basis.y_scale, sigma2),
         )
+        return self.with_rivals(solution, solution)
 
 
 def _moved(old: Evidence, new: Evidence, fitted: MixedFit) -> float:

@@ -30,6 +30,7 @@ from mtl_stream.mixed.evidence import Evidence
 from mtl_stream.mixed.reml import Known, MixedFit
 from mtl_stream.mixture.likelihood import Mixture, posterior
 from mtl_stream.model.forecasts import residual_columns, residual_mix
+from mtl_stream.model.further import effects_in
 from mtl_stream.model.solution import Solution
 from mtl_stream.stages import Stages
 from mtl_stream.streaming.rows import Fences
@@ -232,17 +233,20 @@ class TimeSupplier(FurtherSupplier):
         further, periods = np.split(levels.values, [timeline.periods.start])
         shared, (point, part) = replace(shared, values=periods), levels.first
         n_units, r = self.sample.n_units, basis.q + 1
+        solution = replace(
+            solution,
+            units=replace(solution.units, carried=np.tile(carried, (n_units, 1, 1))),
+            further=levels.record(point, part.evidence.basis.y_scale, point.sigma2),
+        )
+        if (averaged := self.with_rivals(solution, solution)) is not solution:
+            solution = averaged
+            further = effects_in(self._summaries, self.sample.design, solution.further)[1]
         ends = Ends.fresh(n_units, r)
         gram = timeline.lost_in_folding(levels.moments, basis, residual_mix(solution))
         columns = residual_columns(solution, timeline, further, shared.known[0])
         knots = follow(timeline, columns, np.arange(n_units), law, ends, gram, solution.belief())
         dated = self._summaries.cells.levels[0].dtype.kind == "M"
-        return replace(
-            solution,
-            units=replace(solution.units, carried=np.tile(carried, (n_units, 1, 1))),
-            further=levels.record(point, part.evidence.basis.y_scale, point.sigma2),
-            drift=Drift(law, shared, dated, ends, gram, knots),
-        )
+        return replace(solution, drift=Drift(law, shared, dated, ends, gram, knots))
 
     def cautions(self, solution: Solution) -> list[str]:
         weighing = self._prepared[2]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import mtl_stream as mtl
-from tests.support.factors import as_family
+from tests.support.factors import as_family, families
 from tests.support.forecasts import in_regions
 
 
@@ -31,3 +31,15 @@ def test_regions_take_none_of_the_subgroups_gaps(family, given):
     labels = pd.Series(drawn.labels) if given else None
     fit = mtl.fit(drawn.data, drawn.formula, family=family, time="time", labels=labels)
     assert np.ptp(fit.alpha.Intercept) == pytest.approx(np.ptp(drawn.alpha[:, 0]), rel=0.06)
+
+
+def test_doubt_about_a_family_spoils_no_forecast_and_no_update():
+    drawn = families(1, n_subgroups=3)
+    rows = drawn.data.assign(time=np.tile(np.arange(10), 600))
+    fit = mtl.fit(rows[rows.time < 6], drawn.formula, time="time")
+    doubted = fit.membership.max(axis=1).to_numpy() < 0.8
+    assert doubted.sum() > 20
+    later = rows[(rows.time == 9) & rows.member.isin(fit.units.get_level_values(-1)[doubted])]
+    for model in (fit, fit.with_units(rows[rows.time.between(6, 8)])):
+        # A member's mean of six rows has an error of 0.2, and the subgroups are 4 apart.
+        assert (model.predict(later) - later["mean"]).std() < 0.3
