@@ -12,7 +12,7 @@ from mtl_stream.fitting.estimate import Fitted, estimate
 from mtl_stream.fitting.given import known_components
 from mtl_stream.fitting.inspection import Inspection, drop_wild_rows
 from mtl_stream.fitting.levels import ROUGH, Levels, Part
-from mtl_stream.fitting.members import Grouping, Members
+from mtl_stream.fitting.members import Grouping, Members, Purpose
 from mtl_stream.fitting.options import FitOptions
 from mtl_stream.fitting.rivals import Rivals
 from mtl_stream.fitting.supplier import SummarySupplier, naming_confounded
@@ -21,6 +21,7 @@ from mtl_stream.further import errors
 from mtl_stream.further.joint import Joint, SpannedError
 from mtl_stream.mixed.basis import Basis, change_of
 from mtl_stream.mixed.evidence import Evidence, gather_evidence
+from mtl_stream.mixed.forms import Forms
 from mtl_stream.mixed.gls import Membership, dense
 from mtl_stream.mixed.reml import Known, MixedFit, fit_mixed
 from mtl_stream.mixed.sandwich import Sandwich
@@ -99,7 +100,23 @@ class FurtherSupplier(SummarySupplier):
         """Return (q, M) that of the latest fit, in the user's terms."""
         return basis.jacobian[: basis.q, : basis.q] @ self._point.own_pull()
 
-    def rivals(self, mixture: Mixture, outliers: np.ndarray) -> Rivals | None:
+    def rivals_across_valleys(self, membership: Membership) -> Rivals | None:
+        """Return those of the latest fit, which had this `membership` of components.
+
+        Only subgroups count. Effects that jumped between any components would dig valleys.
+        """
+        if self.levels.nest(self._intact) is None:
+            return None
+        (evidence, known, _), pull = self._prepared, self._point.own_pull()
+
+        def fitted(forms: Forms, membership: Membership) -> Mixture:
+            return Mixture.of(fit_mixed(forms, membership, known, tolerance=ROUGH), membership)
+
+        forms = evidence.forms.moved(self._intact, pull)
+        members = Members.of(forms, fitted(forms, membership), Purpose(most=forms.n_units))
+        return self._rivals(fitted(evidence.forms, members.membership), members.outliers)
+
+    def _rivals(self, mixture: Mixture, outliers: np.ndarray) -> Rivals | None:
         """Return those of the latest fit, whose subgroups are `mixture`, if it can have any."""
         evidence = self._prepared[0]
         basis, units = evidence.basis, self._intact[~outliers[self._intact]]
@@ -113,7 +130,7 @@ class FurtherSupplier(SummarySupplier):
     def with_rivals(self, solution: Solution, latest: Solution) -> Solution:
         """Add the rivals of the `latest` fit to `solution`, which may be in another basis."""
         mixture, units = latest.population.as_mixture(), solution.units
-        if units.probabilities is None or not (rivals := self.rivals(mixture, units.outlying)):
+        if units.probabilities is None or not (rivals := self._rivals(mixture, units.outlying)):
             return solution
         portion = errors.random_portions(self._point)[rivals.nest.number].covariance
         return rivals.averaged(
@@ -210,8 +227,7 @@ class FurtherSupplier(SummarySupplier):
                 fitted, self._point = self._fit(self._part(evidence, membership, none), ROUGH)
                 last, evidence = evidence, self._take_effects()
                 forms = evidence.forms.moved(self._intact, self._point.own_pull())
-                given = fit_mixed(evidence.forms, membership, known, tolerance=ROUGH)
-                if rivals := self.rivals(Mixture.of(given, membership), none):
+                if rivals := self.rivals_across_valleys(membership):
                     forms = rivals.jumped(forms)
                 evidence = replace(evidence, forms=forms)
                 if _moved(last, evidence, fitted) < _SETTLED:

@@ -175,8 +175,10 @@ class FurtherGlmSupplier(GlmSupplier):
         if self._of_one and grouping.n_subgroups == 1:
             return None
         self._of_one = False
-        joint, *_, linear = self._at(super().settle(grouping, Purpose())[0])
-        rivals = linear.rivals(joint.population.as_mixture(), joint.units.outlying)
+        solution = super().settle(grouping, Purpose())[0]
+        joint, *_, linear = self._at(solution)
+        membership = solution.units.membership(len(solution.population.alpha))
+        rivals = linear.rivals_across_valleys(membership)
         if not (self._moved(joint.further, _MOVED) or (rivals and rivals.jumps().any())):
             return None
         self._take(joint.further, rivals)
