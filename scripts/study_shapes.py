@@ -1,6 +1,6 @@
 """How often the default fit finds the right number of subgroups, whatever their shape.
 
-    python scripts/study_shapes.py [--draws 100] [--docs] [shapes untuned residuals large]
+    python scripts/study_shapes.py [--draws 100] [--docs] [shapes untuned ...]
 
 The peers get each unit's own estimates. ISO-SPLIT comes from the package isosplit6.
 """
