@@ -111,5 +111,5 @@ def skewed(options):
 
 
 def large_skewed(options):
-    """The same with a million units. It takes minutes."""
+    """The same with a million units."""
     return [_skewed(1_000_000, peer=False)]
