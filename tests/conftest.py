@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import public
+
+# For the workers of `pytest -n` and other child processes, whose spare BLAS threads only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Seeded, and without a deadline: the first call of a kernel compiles it.
 settings.register_profile(
