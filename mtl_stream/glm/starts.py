@@ -45,9 +45,7 @@ def start_given(
 ) -> Estimates:
     """Return where to climb from: the fit of the forms, given each unit's `membership`."""
     fitted = fit_mixed(evidence.forms, membership, known, tolerance=CLOSE)
-    share = membership.sum(axis=1) / evidence.forms.n_units
-    mixture = Mixture(fitted.gls.alpha, fitted.gls.beta, share, fitted.factor, fitted.sigma2)
-    return widened(Estimates.of(mixture, evidence.basis, phi), frame)
+    return widened(Estimates.of(Mixture.of(fitted, membership), evidence.basis, phi), frame)
 
 
 def first_estimates(rough: Evidence, frame: Frame, factor: np.ndarray) -> Estimates:
